@@ -1,0 +1,133 @@
+"""Loading and saving: any published layout or a Llama in, a self-contained folder out."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from transformers import GenerationConfig
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+
+from .configuration_baichuan import AUTO_MAP
+from .files import read_json, staged
+from .shards import read_weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel as Model
+else:
+    Model = object
+
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-*.safetensors")
+DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "proxies", "token", "revision", "subfolder")
+
+
+def save_code(folder: Path) -> None:
+    """Copies the model's source files, so that the folder opens without this package."""
+    model = Path(__file__).with_name("modeling_baichuan.py")
+    for file in map(Path, {model, *get_relative_import_files(model)}):
+        (folder / file.name).write_bytes(file.read_bytes())
+
+
+def read_generation_config(name: str, config: Any, **options: Any) -> GenerationConfig:
+    """The stock code takes a file that it cannot read for a missing one, and uses defaults."""
+    options["_raise_exceptions_for_missing_entries"] = False
+    if path := cached_file(name, GENERATION_CONFIG_NAME, **options):
+        settings = GenerationConfig.from_dict(read_json(path))
+    else:
+        settings = GenerationConfig.from_model_config(config)
+    if settings._from_model_config and settings.use_cache is False:  # left over from training
+        settings.use_cache = True
+    return settings
+
+
+def some(names: Iterable[str]) -> str:
+    first, *rest = sorted(names)
+    return f"{first} and {len(rest)} more" if rest else first
+
+
+class Misfits(NamedTuple):
+    """As Transformers' loader reports them."""
+
+    missing_keys: set[str]
+    unexpected_keys: set[str]
+    mismatched_keys: set[tuple[str, Any, Any]]
+
+
+def check_fit(model: Any, report: Misfits, folder: Path, may_mismatch: bool = False) -> None:
+    """The stock loader only warns about weights that it had to leave random, or leave out."""
+    if report.mismatched_keys and not may_mismatch:
+        name, found, wanted = min(report.mismatched_keys)
+        problem = f"{name} is {list(found)} in the files, where the config needs {list(wanted)}"
+        raise RuntimeError(
+            f"The weights in {folder} do not fit the config: {problem}."
+            " (`ignore_mismatched_sizes=True` would start such weights at random.)"
+        )
+
+    missing = {name for name in report.missing_keys if not name.startswith("score.")}
+    for pair in model.all_tied_weights_keys.items():
+        missing -= set() if missing >= set(pair) else set(pair)
+    if missing:
+        raise ValueError(f"The weights in {folder} do not fit the config: {some(missing)} missing.")
+
+    # Asking for fewer layers than the folder's own config has is a choice, not a misfit.
+    saved = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    unused = range(model.config.num_hidden_layers, saved.get("num_hidden_layers", 0))
+    extra = [
+        name
+        for name in report.unexpected_keys
+        if (layer := re.match(r"(?:model\.)?layers\.(\d+)\.(?!.*inv_freq)", name))
+        and int(layer[1]) not in unused
+    ]
+    if extra:
+        raise ValueError(
+            f"The weights in {folder} do not fit the config, which has no place for {some(extra)}."
+        )
+
+
+class CheckpointMixin(Model):
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kw: Any
+    ) -> Any:
+        load = super(CheckpointMixin, model)._load_pretrained_model
+        if state_dict is not None or args or kw.get("expected_keys") is not None:  # an adapter
+            return load(model, state_dict, checkpoint_files, load_config, *args, **kw)
+
+        is_converted = (
+            load_config.hf_quantizer is not None and not load_config.hf_quantizer.pre_quantized
+        )
+        weights = read_weights(checkpoint_files, load_config.dtype, one_at_a_time=is_converted)
+        if is_deepspeed_zero3_enabled():
+            weights = {name: weight[...] for name, weight in weights.items()}
+        report, offloaded = load(model, weights, checkpoint_files, load_config, **kw)
+        folder = Path(checkpoint_files[0]).parent
+        check_fit(model, report, folder, load_config.ignore_mismatched_sizes)
+        return report, offloaded
+
+    def adjust_generation_fn(
+        self, generation_config: Any, auto: bool, pipeline: Any, name: Any, **kwargs: Any
+    ) -> None:
+        if generation_config is None and name is not None:
+            options = {key: kwargs[key] for key in DOWNLOAD_OPTIONS if key in kwargs}
+            generation_config = read_generation_config(name, self.config, **options)
+        super().adjust_generation_fn(generation_config, auto, pipeline, name, **kwargs)  # type: ignore[misc]
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        """Also writes the model's code. An interrupted save leaves the folder's old files whole."""
+        self.config.auto_map = dict(AUTO_MAP)
+        is_main = self.should_save_on_this_rank(
+            args[0] if args else kwargs.get("is_main_process", True)
+        )
+        writes_code = is_main and not getattr(self, "_hf_peft_config_loaded", False)
+        if not is_main or kwargs.get("push_to_hub") or kwargs.get("distributed_checkpoint"):
+            if writes_code:
+                Path(save_directory).mkdir(parents=True, exist_ok=True)
+                save_code(Path(save_directory))
+            return super().save_pretrained(save_directory, *args, **kwargs)
+        with staged(save_directory, superseded=WEIGHT_FILES) as folder:
+            super().save_pretrained(folder, *args, **kwargs)
+            if writes_code:
+                save_code(folder)

@@ -1,0 +1,201 @@
+"""Vector instructions for the CPU kernels, written once as LLVM vectors of the processor's width.
+
+Kernels see tensors as typed pointers. Numba has no 16-bit floats, so `uint16` stands for bfloat16
+and `int16` for float16; `load` and `store` convert to and from float32 by that type.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+try:  # `try` tells Transformers' remote-code loader that a dependency is optional
+    from llvmlite import ir
+    from numba import config, types
+    from numba.core import cgutils, codegen
+    from numba.extending import intrinsic
+except ImportError:
+    raise
+
+_features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = {name[1:] for name in _features.split(",") if name.startswith("+")}
+IS_ARM = codegen.ll.get_process_triple().startswith(("aarch64", "arm64"))
+IS_X86 = codegen.ll.get_process_triple().startswith("x86_64")
+LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
+REGISTERS = 32 if IS_ARM or LANES == 16 else 16
+
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+
+class Emitter:
+    """Writes instructions on vectors of `lanes` elements."""
+
+    def __init__(self, builder: ir.IRBuilder, lanes: int) -> None:
+        self.b, self.lanes = builder, lanes
+
+    def vector(self, element: ir.Type) -> ir.VectorType:
+        return ir.VectorType(element, self.lanes)
+
+    def constant(self, element: ir.Type, value: float) -> ir.Value:
+        return self.vector(element)([value] * self.lanes)
+
+    def call(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), args)
+
+    def address(self, pointer: ir.Value, offset: ir.Value | int) -> ir.Value:
+        return self.b.gep(pointer, [I64(offset) if isinstance(offset, int) else offset])
+
+    def read(self, pointer: ir.Value, element: ir.Type) -> ir.Value:
+        return self.b.load(self.b.bitcast(pointer, self.vector(element).as_pointer()), align=1)
+
+    def write(self, pointer: ir.Value, value: ir.Value) -> None:
+        self.b.store(value, self.b.bitcast(pointer, value.type.as_pointer()), align=1)
+
+    def pick(self, value: ir.Value, lanes: list[int], other: ir.Value | None = None) -> ir.Value:
+        return self.b.shuffle_vector(value, other or value, ir.VectorType(I32, len(lanes))(lanes))
+
+    def splat(self, scalar: ir.Value) -> ir.Value:
+        first = self.b.insert_element(self.vector(scalar.type)(None), scalar, I32(0))
+        return self.pick(first, [0] * self.lanes)
+
+    def multiply_add(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+        return self.call(f"llvm.fmuladd.v{self.lanes}f32", total.type, a, b, total)
+
+    def minimum(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.b.select(self.b.icmp_signed("<", a, b), a, b)
+
+    def sqrt(self, x: ir.Value) -> ir.Value:
+        return self.call(f"llvm.sqrt.v{self.lanes}f32", x.type, x)
+
+    def exp(self, x: ir.Value) -> ir.Value:
+        """2^n times a polynomial of the remainder. Zero below -60, as subnormals are slow."""
+        b, number = self.b, functools.partial(self.constant, F32)
+        x = b.select(b.fcmp_ordered(">", x, number(88)), number(88), x)
+        rounder = number(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+        shifted = self.multiply_add(x, number(math.log2(math.e)), rounder)
+        n, rest = b.fsub(shifted, rounder), x
+        for part in (0.693359375, math.log(2) - 0.693359375):
+            rest = self.multiply_add(n, number(-part), rest)
+        series = number(1 / math.factorial(7))
+        for power in reversed(range(7)):
+            series = self.multiply_add(series, rest, number(1 / math.factorial(power)))
+        exponent = b.add(b.bitcast(shifted, self.vector(I32)), self.constant(I32, 127))
+        result = b.fmul(series, b.bitcast(b.shl(exponent, self.constant(I32, 23)), x.type))
+        return b.select(b.fcmp_ordered("<", x, number(-60)), number(0), result)
+
+    def accumulator(self, start: ir.Value | None = None) -> ir.Value:
+        return cgutils.alloca_once_value(self.b, start or self.constant(F32, 0))
+
+    def accumulate(self, slot: ir.Value, a: ir.Value, b: ir.Value) -> None:
+        self.b.store(self.multiply_add(a, b, self.b.load(slot)), slot)
+
+    def larger(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.b.select(self.b.fcmp_ordered(">", a, b), a, b)
+
+    def fold(self, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+        """Combines the lanes into one, in a fixed order."""
+        while (half := value.type.count // 2) > 0:
+            low, high = list(range(half)), list(range(half, 2 * half))
+            value = combine(self.pick(value, low), self.pick(value, high))
+        return value
+
+    @contextmanager
+    def loop(self, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+        with cgutils.for_range_slice(self.b, start, stop, I64(step)) as (index, _):
+            yield index
+
+    def load(self, pointer: ir.Value, dtype: types.Type) -> ir.Value:
+        """Reads elements of any float type as float32."""
+        b, floats = self.b, self.vector(F32)
+        if dtype == types.float32:
+            return self.read(pointer, F32)
+        if dtype == FLOAT16 and (IS_ARM or "f16c" in FEATURES):
+            return b.fpext(self.read(pointer, ir.HalfType()), floats)
+        bits = b.shl(b.zext(self.read(pointer, I16), self.vector(I32)), self.constant(I32, 16))
+        if dtype == BFLOAT16:
+            return b.bitcast(bits, floats)
+        # float16 by hand: move exponent and mantissa into place, then correct the exponent's bias.
+        moved = b.and_(b.ashr(bits, self.constant(I32, 3)), self.constant(I32, 0x8FFFE000))
+        finite = b.fmul(b.bitcast(moved, floats), self.constant(F32, 2.0**112))
+        top = self.constant(I32, 0x0F800000)
+        special = b.bitcast(b.or_(moved, self.constant(I32, 0x7F800000)), floats)
+        return b.select(b.icmp_signed("==", b.and_(moved, top), top), special, finite)
+
+    def store(self, pointer: ir.Value, value: ir.Value, dtype: types.Type) -> None:
+        """Writes float32 elements as any float type, rounding to the nearest even."""
+        b, words = self.b, self.vector(I32)
+        if dtype == types.float32:
+            return self.write(pointer, value)
+        if dtype == FLOAT16 and (IS_ARM or "f16c" in FEATURES):
+            return self.write(pointer, b.fptrunc(value, self.vector(ir.HalfType())))
+        dropped, infinity = (16, 0x7F80) if dtype == BFLOAT16 else (13, 0x7C00)
+        rebiased = b.fmul(value, self.constant(F32, 1.0 if dtype == BFLOAT16 else 2.0**-112))
+        bits = b.bitcast(rebiased, words)
+        sign = b.and_(b.lshr(bits, self.constant(I32, 16)), self.constant(I32, 0x8000))
+        size = b.and_(bits, self.constant(I32, 0x7FFFFFFF))
+        odd = b.and_(b.lshr(size, self.constant(I32, dropped)), self.constant(I32, 1))
+        size = b.add(b.add(size, odd), self.constant(I32, (1 << dropped - 1) - 1))
+        size = b.lshr(size, self.constant(I32, dropped))
+        size = self.call(f"llvm.umin.v{self.lanes}i32", words, size, self.constant(I32, infinity))
+        size = b.select(b.fcmp_unordered("uno", value, value), self.constant(I32, 0x7FFF), size)
+        return self.write(pointer, b.trunc(b.or_(size, sign), self.vector(I16)))
+
+
+def instruction(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]], Any]:
+    """Makes `emit(builder, argument types, *arguments)` callable from a kernel.
+
+    `result` maps the argument types to the type returned.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def typer(_: Any, *args: types.Type) -> Any:
+            def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+                unpacked = cgutils.unpack_tuple(builder, values[0])
+                return emit(builder, args, *unpacked) or context.get_dummy_value()
+
+            return result(*args)(types.StarArgTuple.from_types(args)), generate
+
+        typer.__name__ = emit.__name__
+        return intrinsic(prefer_literal=True)(typer)
+
+    return decorate
+
+
+def nothing(*_: types.Type) -> types.Type:
+    return types.void
+
+
+@instruction(lambda pointer, _: pointer)
+def at(b: ir.IRBuilder, _: Any, pointer: ir.Value, offset: ir.Value) -> ir.Value:
+    return b.gep(pointer, [offset])
+
+
+@instruction(nothing)
+def copy(b: ir.IRBuilder, kinds: Any, target: ir.Value, source: ir.Value, count: ir.Value) -> None:
+    """Copies `count` floats, converting their type."""
+    for e, index in vector_loop(b, count):
+        value = e.load(e.address(source, index), kinds[1].dtype)
+        e.store(e.address(target, index), value, kinds[0].dtype)
+
+
+def vector_loop(
+    b: ir.IRBuilder,
+    count: ir.Value,
+    sums: Sequence[list[ir.Value]] = (),
+    widths: Sequence[int] = (LANES, 1),
+) -> Iterator[tuple[Emitter, ir.Value]]:
+    """Emits the caller's loop body for whole vectors, then again for the elements left over.
+
+    In between, each accumulator in `sums` is replaced by the one-lane sum of its lanes.
+    """
+    start = I64(0)
+    for lanes in widths:
+        e, stop = Emitter(b, lanes), b.and_(count, I64(-lanes))
+        for slots in sums if lanes == 1 else ():
+            slots[:] = [e.accumulator(e.fold(b.load(slot), b.fadd)) for slot in slots]
+        with e.loop(start, stop, lanes) as index:
+            yield e, index
+        start = stop
