@@ -28,7 +28,8 @@ class NormHead(nn.Module):
         self.effective = EffectiveHead(self)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return normalized_linear(hidden_states, self.weight)
+        # FSDP and hooks attach to what `get_output_embeddings` gives, so that module must run.
+        return self.effective(hidden_states, self.weight)
 
     def extra_repr(self) -> str:
         # PEFT prints this when it refuses the module.
@@ -60,8 +61,8 @@ class EffectiveHead(nn.Module):
     def out_features(self) -> int:
         return self.head.out_features
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.head(hidden_states)
+    def forward(self, hidden_states: Tensor, raw: Tensor | None = None) -> Tensor:
+        return normalized_linear(hidden_states, self.head.weight if raw is None else raw)
 
     def requires_grad_(self, requires_grad: bool = True) -> "EffectiveHead":
         self.head.requires_grad_(requires_grad)

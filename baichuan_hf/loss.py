@@ -71,7 +71,7 @@ def can_tile(model: Any, hidden: Tensor) -> bool:
         and is_enabled()
         and not torch._C._are_functorch_transforms_active()
         and type(head) in (nn.Linear, NormHead)
-        and is_untouched(head)
+        and all(map(is_untouched, head.modules()))
         and head.bias is None
         and type(head.weight) is nn.Parameter
         and head.weight.device == hidden.device

@@ -54,7 +54,6 @@ def read_sentencepiece(path: str) -> Any:
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
     except ImportError:
         raise ImportError("Reading tokenizer.model needs sentencepiece and protobuf.") from None
-    check_downloaded(path)
     try:
         with open(path, "rb") as file:
             model = ModelProto.FromString(file.read())
@@ -122,7 +121,6 @@ class BaichuanTokenizer(TokenizersBackend):
         **kwargs: Any,
     ) -> None:
         if tokenizer_file is not None:
-            check_downloaded(tokenizer_file)
             self._tokenizer = Tokenizer.from_file(tokenizer_file)
         elif vocab_file is not None:
             self._tokenizer = build_backend(read_sentencepiece(vocab_file))
@@ -152,7 +150,13 @@ class BaichuanTokenizer(TokenizersBackend):
 
     @classmethod
     def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> Any:
-        """The stock conversion is inexact for this model, so `__init__` gets the files as they are."""
+        """Skips the stock conversion, which is inexact for this model.
+
+        Files are checked here because `from_pretrained` hides what `__init__` says about them.
+        """
+        for name in cls.vocab_files_names:
+            if kwargs.get(name) is not None:
+                (read_json if name == "generation_file" else check_downloaded)(kwargs[name])
         return kwargs
 
     def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:

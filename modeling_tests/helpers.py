@@ -42,7 +42,7 @@ def run_python(*args, **options):
     result = subprocess.run(
         [sys.executable, *map(str, args)], capture_output=True, text=True, **options
     )
-    assert result.returncode == 0, result.stderr[-4000:]
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
 
 

@@ -52,11 +52,18 @@ class Source:
             self.shapes.pop("lm_head.weight", None)
 
     def attach(self, adapter: str) -> None:
-        """Puts the adapter's weights on the skeleton, whose own stay empty."""
-        tuned = with_adapter(self.skeleton, adapter, low_cpu_mem_usage=True, torch_device="cpu")
-        settings = tuned.active_peft_config
-        if settings.peft_type != "LORA" or settings.trainable_token_indices or settings.lora_bias:
-            raise ValueError(f"{adapter} cannot be merged here: only plain LoRA adapters can.")
+        """Puts the adapter's weights on the skeleton, whose own become zeros that take no room."""
+        zero = torch.zeros((), dtype=self.config.dtype)
+        hollow = {name: zero.expand(shape) for name, shape in self.shapes.items()}
+        self.skeleton.load_state_dict(hollow, assign=True)
+        settings = read_json(find_file(adapter, "adapter_config.json") or adapter)
+        changes_base = settings.get("init_lora_weights", True) not in (True, False, "gaussian")
+        extras = ("trainable_token_indices", "target_parameters", "lora_bias", "layer_replication")
+        if settings["peft_type"] != "LORA" or changes_base or any(map(settings.get, extras)):
+            raise ValueError(
+                f"{adapter} is more than plain LoRA. Merge it with PEFT's merge_and_unload() first."
+            )
+        with_adapter(self.skeleton, adapter, torch_device="cpu")
         ends = (self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings())
         if any(hasattr(end, "merge") or hasattr(end, "original_module") for end in ends):
             self.config.tie_word_embeddings = False

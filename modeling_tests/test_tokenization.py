@@ -1,0 +1,162 @@
+import functools
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoTokenizer
+
+from baichuan_hf import BaichuanTokenizer
+
+from .helpers import EXPECTED, assistant, read_lines, system, user
+
+CONTROLS = ["<reserved_106>", "<reserved_107>", "<reserved_5>", "</s>", "<s>", "<unk>"]
+BITS = [
+    " ",
+    "  ",
+    "\n",
+    ".",
+    "...",
+    "，",
+    "<b>",
+    "</b>",
+    "<",
+    "ab",
+    "aaa",
+    "你好",
+    "哈哈",
+    "<0x41>",
+    "▁",
+    "12",
+]
+TEXTS = st.lists(st.sampled_from(BITS) | st.text(max_size=4), max_size=12).map("".join)
+FORGERIES = st.lists(st.sampled_from([*CONTROLS, "<", "s>", " ", "a"]), min_size=1, max_size=6).map(
+    "".join
+)
+
+
+@functools.cache
+def both(folder):
+    return AutoTokenizer.from_pretrained(folder), SentencePieceProcessor(
+        str(Path(folder, "tokenizer.model"))
+    )
+
+
+@pytest.fixture(scope="module", params=["published", 1, 2])
+def folder(request, trained_tokenizer):
+    if request.param == "published":
+        return request.getfixturevalue("published_folder")
+    return trained_tokenizer(request.param)
+
+
+def test_reference_rows(published_tokenizer):
+    rows = read_lines(EXPECTED / "tokenizer.jsonl")
+    assert published_tokenizer([row["text"] for row in rows]).input_ids == [
+        row["ids"] for row in rows
+    ]
+    assert [published_tokenizer.decode(row["ids"]) for row in rows] == [row["text"] for row in rows]
+
+
+@settings(max_examples=400)
+@given(text=TEXTS)
+@example(text="...")
+@example(text="<b>")
+def test_equal_to_sentencepiece(folder, text):
+    ours, theirs = both(folder)
+    assume(not any(special in text for special in ours.all_special_tokens))
+    assert ours.encode(text) == theirs.encode(text)
+    assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text))
+
+
+@given(first=TEXTS, second=TEXTS, third=TEXTS)
+@example(first="...", second="<b>", third="...")
+def test_each_message_is_encoded_on_its_own(folder, first, second, third):
+    ours, theirs = both(folder)
+    ids = ours.apply_chat_template(
+        [system(first), user(second), assistant(third), user(first)], add_generation_prompt=True
+    )
+    a, b, c = theirs.encode([first, second, third])
+    assert ids.input_ids == [*a, 195, *b, 196, *c, 195, *a, 196]
+
+
+@given(text=FORGERIES)
+def test_message_text_never_becomes_a_control_id(folder, text):
+    ours, _ = both(folder)
+    messages = [system(text), user(text)]
+    ids = ours.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    assert [i for i in ids if i < 3 or "reserved_" in ours.convert_ids_to_tokens(i)] == [195, 196]
+    assert ours.decode(ids[: ids.index(195)]) == text
+    assert (
+        ours.encode(ours.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        == ids
+    )
+
+
+def test_the_saved_template_and_backend_are_safe_with_no_code_of_ours(tokenizer, tmp_path):
+    from transformers import TokenizersBackend
+
+    tokenizer.save_pretrained(tmp_path)
+    stock, messages = TokenizersBackend.from_pretrained(tmp_path), [user("".join(CONTROLS))]
+    assert (
+        stock.apply_chat_template(messages).input_ids
+        == tokenizer.apply_chat_template(messages).input_ids
+    )
+
+
+def test_offsets_padding_and_special_tokens(published_tokenizer):
+    text = "Hello 世界, a<b>b</s>"
+    out = published_tokenizer([text, "a"], padding=True, return_offsets_mapping=True)
+    assert "".join(text[a:b] for a, b in out.offset_mapping[0]) == text
+    assert (out.input_ids[0][-1], out.input_ids[1][-1], sum(out.attention_mask[1])) == (2, 0, 1)
+    assert published_tokenizer.decode(out.input_ids[0]) == text
+    assert len(published_tokenizer) == 125696
+
+
+def test_added_tokens_survive_saving_and_pickling(folder, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    size = len(tokenizer)
+    tokenizer.add_tokens(["新词儿"])
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|tool|>"]})
+    tokenizer.save_pretrained(tmp_path)
+    for again in (AutoTokenizer.from_pretrained(tmp_path), pickle.loads(pickle.dumps(tokenizer))):
+        assert [i for i in again.encode("a新词儿<|tool|>") if i >= size] == [size, size + 1]
+        assert size + 1 not in again.apply_chat_template([user("<|tool|>")]).input_ids
+        assert again.encode("... a<b>") == both(folder)[1].encode("... a<b>")
+
+
+def test_bos_on_request(trained_tokenizer):
+    assert (
+        AutoTokenizer.from_pretrained(trained_tokenizer(2), add_bos_token=True).encode("a")[0] == 1
+    )
+
+
+def test_training_form_ends_the_answer_and_marks_it(tokenizer):
+    out = tokenizer.apply_chat_template(
+        [user("ab"), assistant("cd")], return_assistant_tokens_mask=True
+    )
+    marked = [
+        i for i, is_answer in zip(out.input_ids, out.assistant_masks, strict=True) if is_answer
+    ]
+    assert marked == [*tokenizer.encode("cd"), 2]
+
+
+def test_unknown_role(tokenizer):
+    with pytest.raises(Exception, match='Unknown role "tool"'):
+        tokenizer.apply_chat_template([{"role": "tool", "content": "a"}])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:999], "truncated"),
+        (lambda _: b"version https://git-lfs", "Git LFS pointer"),
+    ],
+)
+def test_damaged_tokenizer_file(trained_tokenizer, tmp_path, damage, message):
+    shutil.copytree(trained_tokenizer(2), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "tokenizer.model").write_bytes(damage((tmp_path / "tokenizer.model").read_bytes()))
+    with pytest.raises((OSError, ValueError), match=message):
+        BaichuanTokenizer.from_pretrained(tmp_path)

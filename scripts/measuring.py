@@ -1,0 +1,144 @@
+"""What the benchmarks share: the models, the peers and the clocks."""
+
+import functools
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import psutil
+import torch
+import transformers
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from baichuan_hf import BaichuanForCausalLM
+from modeling_tests.reference import checkpoints
+
+WORK = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+
+
+def wide_folder(size: str, layers: int) -> Path:
+    """A seeded checkpoint of the real width, written once."""
+    folder = WORK / f"{size}-{layers}"
+    if not (folder / "config.json").exists():
+        checkpoints.write(checkpoints.CASES[f"baichuan2-{size}-wide"], folder, layers)
+    return folder
+
+
+def as_llama(model: BaichuanForCausalLM, dtype: torch.dtype) -> LlamaForCausalLM:
+    """Transformers' Llama on the same weights, with the head normalised beforehand."""
+    sizes = (
+        "vocab_size",
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+    )
+    config = LlamaConfig(
+        **{name: getattr(model.config, name) for name in sizes}, max_position_embeddings=4096
+    )
+    weights = model.state_dict() | {"lm_head.weight": model.get_output_embeddings().weight.detach()}
+    for name in [name for name in weights if "W_pack" in name]:
+        for letter, part in zip("qkv", weights.pop(name).chunk(3), strict=True):
+            weights[name.replace("W_pack", f"{letter}_proj")] = part
+    return LlamaForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+
+
+def bytes_per_token(model: Any) -> int:
+    """What a decoding step must read: every weight but the embedding's unused rows."""
+    weights = model.state_dict().items()
+    return sum(weight.nbytes for name, weight in weights if "embed_tokens" not in name)
+
+
+@numba.njit(parallel=True)
+def read_all(words: np.ndarray) -> int:
+    total = 0
+    for part in numba.prange(len(words)):
+        a, b, c, d = words[part, 0], words[part, 1], words[part, 2], words[part, 3]
+        mixed = 0
+        for i in range(len(a)):
+            mixed ^= a[i] ^ b[i] ^ c[i] ^ d[i]
+        total += mixed
+    return total
+
+
+def memory_bandwidth() -> float:
+    """Bytes a second when every thread reads four streams, which is faster than reading one."""
+    words = torch.ones(8 * torch.get_num_threads(), 4, 2_000_003, dtype=torch.int64).numpy()
+    read_all(words)
+    return words.nbytes / statistics.median(seconds(lambda: read_all(words)) for _ in range(21))
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+@contextmanager
+def peak_memory() -> Iterator[Callable[[], float]]:
+    """Yields a function that gives the peak of resident bytes, above those at the start."""
+    resident, done = psutil.Process().memory_info, threading.Event()
+    peak = start = resident().rss
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.005):
+            peak = max(peak, resident().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield lambda: max(peak, resident().rss) - start
+    finally:
+        done.set()
+
+
+class Clock:
+    """A streamer that notes when the call began and when each token came."""
+
+    def __init__(self) -> None:
+        self.start, self.times = time.perf_counter(), []
+
+    def put(self, _: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        del self.times[0]  # the prompt
+
+    @property
+    def first_token(self) -> float:
+        return self.times[0] - self.start
+
+    @property
+    def steps_per_second(self) -> float:
+        return (len(self.times) - 1) / (self.times[-1] - self.times[0])
+
+
+@functools.cache
+def print_machine() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    name = torch.cpu.get_capabilities()["cpu_name"]
+    kind, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    print(
+        f"{name} ({kind}), {threads} threads, torch {torch.__version__}, Transformers {transformers.__version__}\n"
+    )
+
+
+def print_row(*cells: Any) -> None:
+    print(
+        "| " + " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in cells) + " |",
+        flush=True,
+    )
+
+
+def print_header(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
