@@ -8,6 +8,7 @@ from .modeling_baichuan import (
     BaichuanModel,
     BaichuanPreTrainedModel,
 )
+from .quantization import BaichuanQuantizationConfig
 from .registration import BaiChuanTokenizer, register
 from .tokenization_baichuan import BaichuanTokenizer
 
@@ -27,6 +28,7 @@ __all__ = [
     "BaichuanForSequenceClassification",
     "BaichuanModel",
     "BaichuanPreTrainedModel",
+    "BaichuanQuantizationConfig",
     "BaichuanTokenizer",
 ]
 

@@ -54,7 +54,7 @@ def fingerprint(model: Any) -> list[Any]:
     """Changes when the weights do. Edits through `.data` leave no mark, so it samples each row."""
     marks: list[Any] = [model.config.to_dict(), torch.is_autocast_enabled(model.device.type)]
     for weight in model.model.parameters():
-        sample = weight if weight.ndim == 1 else weight.view(-1)[:: weight.shape[-1] + 1]
+        sample = weight if weight.ndim == 1 else weight.view(-1)[:: weight[0].numel() + 1]
         version = 0 if weight.is_inference() else weight._version
         marks.append((weight.data_ptr(), version, sample.detach().float().sum().item()))
     return marks

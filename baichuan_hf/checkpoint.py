@@ -13,6 +13,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from .configuration_baichuan import AUTO_MAP
 from .files import read_json, staged
+from .quantization import METHOD, quantized_on_reading
 from .shards import read_weights
 
 if TYPE_CHECKING:
@@ -96,10 +97,11 @@ class CheckpointMixin(Model):
         if state_dict is not None or args or kw.get("expected_keys") is not None:  # an adapter
             return load(model, state_dict, checkpoint_files, load_config, *args, **kw)
 
-        is_converted = (
-            load_config.hf_quantizer is not None and not load_config.hf_quantizer.pre_quantized
-        )
-        weights = read_weights(checkpoint_files, load_config.dtype, one_at_a_time=is_converted)
+        quantizer = load_config.hf_quantizer
+        quantizes = quantizer is not None and not quantizer.pre_quantized
+        weights = read_weights(checkpoint_files, load_config.dtype, one_at_a_time=quantizes)
+        if quantizes and quantizer.quantization_config.quant_method == METHOD:
+            weights = quantized_on_reading(weights, model)
         if is_deepspeed_zero3_enabled():
             weights = {name: weight[...] for name, weight in weights.items()}
         report, offloaded = load(model, weights, checkpoint_files, load_config, **kw)

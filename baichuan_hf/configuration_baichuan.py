@@ -56,6 +56,14 @@ class BaichuanConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.position_embedding_type is None:
+            # The `-4bits` releases claim bitsandbytes' format, but use one of their own.
+            claim = kwargs.get("quantization_config")
+            if (
+                isinstance(claim, dict)
+                and claim.get("load_in_4bit")
+                and "_load_in_4bit" not in claim
+            ):
+                del kwargs["quantization_config"]
             # Tools add `max_position_embeddings` to 13B configs, so the width decides first.
             is_13b = "model_max_length" in kwargs and self.max_position_embeddings is None
             self.position_embedding_type = POSITIONS_BY_PUBLISHED_WIDTH.get(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .attention import Scope, attention
+from .blocks import QuantizedMatrix
 from .ops import normalized_linear, row_norms
 from .products import TiledLinear, is_native, result_dtype, tiled_product, working_dtype
 
@@ -105,6 +106,9 @@ def kernel_product(x: Tensor, weight: Tensor, normalize: bool = False) -> Tensor
 
 
 def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is None and isinstance(weight, QuantizedMatrix) and tape_class() is not None:
+        if is_ordinary(x) and x.shape[-1:] == weight.shape[1:] and weight.is_cpu:
+            return TiledLinear.apply(x, weight, kernel_product)
     if bias is not None or not are_factors(x, weight):
         return F.linear(x, weight, bias)
     uses_kernel = kernel_takes(x, weight)

@@ -84,6 +84,8 @@ class NormHeadMixin(Model):
 
     def _resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Module:
         """Lends the raw rows to the stock code, whose result `set_output_embeddings` takes back."""
+        if hasattr(self.get_input_embeddings(), "blocks"):
+            raise ValueError("Resize the vocabulary before quantizing.")
         if isinstance(head := self.lm_head, NormHead):
             plain = nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
             self.lm_head = holding(head.weight, plain)

@@ -33,18 +33,12 @@ BEST_ROWS = 4 if REGISTERS == 16 else 6  # the number that uses the registers be
 
 @instruction(nothing)
 def dot_block(b: Any, kinds: Any, *args: Any) -> None:
-    """The dot products of up to MOST_ROWS rows of `x` with `count` rows of `weight`.
-
-    A tile's weight rows lie far apart, so memory is read as a few long streams, which the processor
-    prefetches well at any width.
-    """
+    """The dot products of up to MOST_ROWS rows of `x` with `count` rows of `weight`."""
     out, out_stride, x, x_stride, rows, weight, count, width, _ = args
     dtype, normalize = kinds[5].dtype, kinds[-1] != types.none
     e, one = Emitter(b, LANES), Emitter(b, 1)
 
-    def emit_tile(x_rows: int, first: Any, weight_rows: int, gap: Any) -> None:
-        last = b.sub(count, I64(1))  # a tile that overhangs computes the last row again
-        columns = [e.minimum(b.add(first, b.mul(gap, I64(r))), last) for r in range(weight_rows)]
+    def emit_tile(x_rows: int, columns: list[Any]) -> None:
         weights = [e.address(weight, b.mul(column, width)) for column in columns]
         inputs = [e.address(x, b.mul(x_stride, I64(m))) for m in range(x_rows)]
         sums = [[e.accumulator() for _ in range(x_rows + normalize)] for _ in columns]
@@ -67,9 +61,8 @@ def dot_block(b: Any, kinds: Any, *args: Any) -> None:
     for x_rows in range(1, MOST_ROWS + 1):
         weight_rows = min(4, (REGISTERS - 1) // (x_rows + normalize + 1))
         with b.if_then(b.icmp_signed("==", rows, I64(x_rows))):
-            gap = b.sdiv(b.add(count, I64(weight_rows - 1)), I64(weight_rows))
-            with e.loop(I64(0), gap, 1) as first:
-                emit_tile(x_rows, first, weight_rows, gap)
+            for columns in e.streams(count, weight_rows):
+                emit_tile(x_rows, columns)
 
 
 @njit(inline="always")

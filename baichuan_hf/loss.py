@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
+from .blocks import QuantizedMatrix
 from .deferred import deferred_logits
 from .fast_path import is_enabled, is_untouched
 from .head import NormHead
@@ -70,10 +71,10 @@ def can_tile(model: Any, hidden: Tensor) -> bool:
         and torch.is_grad_enabled()
         and is_enabled()
         and not torch._C._are_functorch_transforms_active()
-        and type(head) in (nn.Linear, NormHead)
+        and isinstance(head, (nn.Linear, NormHead))
         and all(map(is_untouched, head.modules()))
         and head.bias is None
-        and type(head.weight) is nn.Parameter
+        and type(head.weight) in (nn.Parameter, QuantizedMatrix)
         and head.weight.device == hidden.device
         and not hidden.is_meta
         and not hasattr(head.weight, "ds_id")

@@ -5,7 +5,7 @@ The families differ in two ways. The 7B models rotate queries and keys by their 
 each row of its head to unit length.
 """
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ from .generation_baichuan import BaichuanGenerationMixin
 from .head import NormHead, NormHeadMixin
 from .loss import loss_and_logits
 from .ops import gated_silu, rms_norm, rotate
+from .quantization import quantize_model
 
 OWN_BACKENDS = ("sdpa", "eager")
 
@@ -137,10 +138,16 @@ class BaichuanPreTrainedModel(CheckpointMixin, PreTrainedModel):
     _can_compile_fullgraph = True
     _can_record_outputs = {"hidden_states": BaichuanDecoderLayer, "attentions": BaichuanAttention}
 
+    def quantize(self, bits: int) -> Self:
+        """Rounds the weights to 8 or 4 bits, in place."""
+        quantize_model(self, bits)
+        return self
+
     def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
         if isinstance(module, NormHead):
             init.normal_(module.weight, std=self.config.initializer_range)
+        elif not hasattr(module, "blocks"):  # a quantized weight is only ever loaded
+            super()._init_weights(module)
 
     def _check_and_adjust_attn_implementation(self, name: str | None, *args: Any, **kw: Any) -> str:
         check_backend(self.config, name)

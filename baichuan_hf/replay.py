@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .attention import attention
 from .cache import GROWTH_STEP, BaichuanCache
-from .fast_path import Swap, is_open_to, is_ordinary, is_untouched, tape_class
+from .fast_path import FLOATS, Swap, is_open_to, is_untouched, tape_class
 from .ops import append, gated_silu, normalized_linear, rms_norm, rotate
 
 MAX_BATCH = 64
@@ -56,7 +56,8 @@ def can_replay(model: Any) -> bool:
     """False if anything (a hook, an adapter, offloading, a subclass) could tell the difference."""
     weights = list(model.parameters())
     return (
-        all(is_ordinary(weight) and weight.is_contiguous() for weight in weights)
+        all(type(w) is nn.Parameter and w.is_cpu and w.is_contiguous() for w in weights)
+        and all(w.dtype in (*FLOATS, torch.uint8) for w in weights)
         and is_open_to(weights[0])
         and all(map(is_untouched, model.modules()))
         and all(getattr(module, "_parameters").get("bias") is None for module in model.modules())

@@ -24,6 +24,7 @@ IS_ARM = codegen.ll.get_process_triple().startswith(("aarch64", "arm64"))
 IS_X86 = codegen.ll.get_process_triple().startswith("x86_64")
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 REGISTERS = 32 if IS_ARM or LANES == 16 else 16
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -64,9 +65,6 @@ class Emitter:
     def multiply_add(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", total.type, a, b, total)
 
-    def minimum(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        return self.b.select(self.b.icmp_signed("<", a, b), a, b)
-
     def sqrt(self, x: ir.Value) -> ir.Value:
         return self.call(f"llvm.sqrt.v{self.lanes}f32", x.type, x)
 
@@ -74,7 +72,7 @@ class Emitter:
         """2^n times a polynomial of the remainder. Zero below -60, as subnormals are slow."""
         b, number = self.b, functools.partial(self.constant, F32)
         x = b.select(b.fcmp_ordered(">", x, number(88)), number(88), x)
-        rounder = number(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+        rounder = number(ROUNDER)
         shifted = self.multiply_add(x, number(math.log2(math.e)), rounder)
         n, rest = b.fsub(shifted, rounder), x
         for part in (0.693359375, math.log(2) - 0.693359375):
@@ -107,14 +105,37 @@ class Emitter:
         with cgutils.for_range_slice(self.b, start, stop, I64(step)) as (index, _):
             yield index
 
+    def streams(self, count: ir.Value, ways: int) -> Iterator[list[ir.Value]]:
+        """Emits a loop over `count` rows, `ways` at a time. At the end, the last row may repeat.
+
+        The rows of one turn lie far apart, so memory is read as a few long streams, which the
+        processor prefetches well whatever a row's length.
+        """
+        b = self.b
+        gap, last = b.sdiv(b.add(count, I64(ways - 1)), I64(ways)), b.sub(count, I64(1))
+        with self.loop(I64(0), gap, 1) as first:
+            rows = (b.add(first, b.mul(gap, I64(way))) for way in range(ways))
+            yield [b.select(b.icmp_signed("<", row, last), row, last) for row in rows]
+
+    def write_first(self, pointer: ir.Value, value: ir.Value, count: ir.Value) -> None:
+        """Writes no more than `count` lanes."""
+        with self.b.if_else(self.b.icmp_signed(">=", count, I64(self.lanes))) as (whole, part):
+            with whole:
+                self.write(pointer, value)
+            with part, self.loop(I64(0), count, 1) as lane:
+                self.b.store(self.b.extract_element(value, lane), self.address(pointer, lane))
+
     def load(self, pointer: ir.Value, dtype: types.Type) -> ir.Value:
         """Reads elements of any float type as float32."""
-        b, floats = self.b, self.vector(F32)
         if dtype == types.float32:
             return self.read(pointer, F32)
+        return self.widen(self.read(pointer, I16), dtype)
+
+    def widen(self, halves: ir.Value, dtype: types.Type) -> ir.Value:
+        b, floats = self.b, self.vector(F32)
         if dtype == FLOAT16 and (IS_ARM or "f16c" in FEATURES):
-            return b.fpext(self.read(pointer, ir.HalfType()), floats)
-        bits = b.shl(b.zext(self.read(pointer, I16), self.vector(I32)), self.constant(I32, 16))
+            return b.fpext(b.bitcast(halves, self.vector(ir.HalfType())), floats)
+        bits = b.shl(b.zext(halves, self.vector(I32)), self.constant(I32, 16))
         if dtype == BFLOAT16:
             return b.bitcast(bits, floats)
         # float16 by hand: move exponent and mantissa into place, then correct the exponent's bias.

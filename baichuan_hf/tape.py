@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from .attention import Scope
+from .blocks import BLOCK, GROUP, QuantizedMatrix, bits_of
 from .kernels_cpu import add, append, attention, gated_silu, linear, rms_norm, rotate
+from .kernels_quantized import INPUT_BYTES, quantized_linear, round_inputs, search_headers
 from .simd import LANES
 from .threads import MAX_ARGUMENTS, compiled, run
 
 TASK_BYTES = 1 << 20
-BLOCK = 12  # every tile of the kernel divides it
 ROWS_PER_SWEEP = 128  # inputs that stay in the processor's cache while the weights stream by
 
 
@@ -68,19 +69,29 @@ class Tape:
     def linear(self, x: Tensor, weight: Tensor, normalize: bool = False) -> Tensor:
         outputs, width = weight.shape
         out, rows = x.new_empty(*x.shape[:-1], outputs), x.numel() // width
-        # Long runs of rows stream best, yet each thread needs a few tasks to finish on time.
-        span = min(
-            TASK_BYTES // (width * weight.itemsize), outputs // (4 * torch.get_num_threads())
-        )
-        span = max(BLOCK, span + -span % BLOCK)
         sweeps: list[tuple[Tensor, Tensor, int | Live]] = [(out, x, Live.ROWS)]
         if rows != self.batch * self.tokens:
             parts = (t.view(rows, -1).split(ROWS_PER_SWEEP) for t in (out, x))
             sweeps = [(a, b, len(a)) for a, b in zip(*parts, strict=True)]
         for target, source, count in sweeps:
-            sizes = (count, outputs, width, span, 1 if normalize else None)
-            self.note(linear, -(-outputs // span), target, source, weight, *sizes)
+            if isinstance(weight, QuantizedMatrix):
+                self.quantized_linear(target, source, count, weight.blocks)
+            else:
+                tasks, span = divide(outputs, weight.nbytes, multiple=12)
+                sizes = (count, outputs, width, span, 1 if normalize else None)
+                self.note(linear, tasks, target, source, weight, *sizes)
         return out
+
+    def quantized_linear(self, out: Tensor, x: Tensor, rows: int | Live, blocks: Tensor) -> None:
+        width, outputs, count = x.shape[-1], out.shape[-1], blocks.shape[1]
+        rounded = blocks.new_empty(x.numel() // width, count, INPUT_BYTES)
+        self.note(round_inputs, rows, rounded, x, x.new_zeros(len(rounded), BLOCK), width)
+        tasks, span = divide(outputs, blocks.nbytes, multiple=4 * GROUP)
+        sizes = (rows, outputs, count, span, 1 if bits_of(blocks) == 4 else None, blocks.stride(0))
+        self.note(quantized_linear, tasks, out, rounded, blocks, *sizes)
+
+    def search_headers(self, headers: Tensor, *tensors: Tensor) -> None:
+        self.note(search_headers, len(headers), headers, *tensors, headers.shape[1])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.by_row(rms_norm, x, weight, x.new_tensor(eps))
@@ -140,6 +151,13 @@ class Tape:
         strides = (*query.stride()[:3], *key.stride()[:2], places.stride(0))
         self.note(attention, batch * heads, *tensors, *sizes, *strides)
         return out
+
+
+def divide(rows: int, size: int, multiple: int) -> tuple[int, int]:
+    """Tasks, and rows in each: long runs stream best, yet threads need a few to finish together."""
+    span = -(-rows // max(size // TASK_BYTES, 4 * torch.get_num_threads()))
+    span += -span % multiple
+    return -(-rows // span), span
 
 
 def row_stride(heads: Tensor) -> int:

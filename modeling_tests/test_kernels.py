@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from baichuan_hf import ops
 from baichuan_hf.attention import Scope, eager_attention
+from baichuan_hf.blocks import QuantizedMatrix
 from baichuan_hf.products import TiledLinear, tiled_product
+from baichuan_hf.rounding import quantize_matrix
 from baichuan_hf.tape import Tape
 
 from .helpers import ROOT, assert_close, run_python
@@ -101,6 +103,33 @@ def test_attention(counts, tokens, offset, head_dim, dtype, data):
     scope, tape = Scope(offset, is_token, slopes=slopes), Tape(batch, tokens, offset)
     want, _ = eager_attention(query, key.float(), value.float(), scope)
     assert_close(ran(tape, tape.attention(query, key, value, scope)), want, 2e-5)
+
+
+@given(st.integers(1, 20) | st.just(131), st.integers(1, 130), WIDTHS, st.sampled_from([4, 8]))
+def test_quantized_linear(rows, outputs, width, bits):
+    blocks = quantize_matrix("matrix", lambda _: normal(outputs, width), None, bits)
+    weight, x, tape = (
+        QuantizedMatrix(blocks, (outputs, width), torch.float32),
+        normal(rows, width),
+        Tape(),
+    )
+    x[0] = x[0].sign()  # the largest sums that the integers must hold
+    parts = F.pad(x, (0, -width % 32)).unflatten(1, (-1, 32)).double()
+    step = parts.abs().amax(-1, keepdim=True) / 127
+    rounded = ((parts / step).round() * step).flatten(1)[:, :width]
+    assert_close(ran(tape, tape.linear(x, weight)), rounded @ weight[:].double().T)
+    assert_close(weight[:], normal(outputs, width), 0.6 if bits == 4 else 0.02)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_linear_at_the_extremes(bits):
+    matrix = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 64)
+    weight = QuantizedMatrix(
+        quantize_matrix("matrix", lambda _: matrix, None, bits), (3, 64), torch.float32
+    )
+    x, tape = torch.tensor([[1.0], [-1.0], [0.0], [1.0]]).repeat(1, 64), Tape()
+    x[3, 5] = torch.nan
+    torch.testing.assert_close(ran(tape, tape.linear(x, weight)), x @ weight[:].T, equal_nan=True)
 
 
 @given(st.integers(1, 9), st.integers(1, 9000), st.integers(1, 40))

@@ -5,13 +5,10 @@ Each contender runs in a process of its own, so that its peak memory is its own.
 
 import argparse
 import json
-import multiprocessing
 import random
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -25,6 +22,7 @@ from baichuan_hf.tools.data import read_examples, tokenize
 
 from .measuring import (
     SMALL,
+    apart,
     as_llama,
     peak_memory,
     print_header,
@@ -33,11 +31,6 @@ from .measuring import (
     seconds,
     wide_folder,
 )
-
-
-def apart(work: Any, *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *args).result()
 
 
 def lora_step(contender: str, dtype: torch.dtype, tokens: int, repeats: int) -> tuple[float, float]:

@@ -1,10 +1,11 @@
 """What the benchmarks share: the models, the peers and the clocks."""
 
-import functools
+import multiprocessing
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from modeling_tests.reference import checkpoints
 
 WORK = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 
 
 def wide_folder(size: str, layers: int) -> Path:
@@ -120,10 +123,13 @@ class Clock:
         return (len(self.times) - 1) / (self.times[-1] - self.times[0])
 
 
-@functools.cache
+def apart(work: Callable[..., Any], *args: Any) -> Any:
+    """Runs `work` in a new process, whose memory and threads are its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *args).result()
+
+
 def print_machine() -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     name = torch.cpu.get_capabilities()["cpu_name"]
     kind, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     print(

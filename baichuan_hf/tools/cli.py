@@ -24,6 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("model", metavar=model, help=MODEL)
         sub.add_argument("--dtype", choices=DTYPES, default="auto", help="default: as saved")
+        sub.add_argument("--quantize", type=int, choices=(8, 4), help="bits for each weight")
         return sub
 
     chat = command("chat", "Talk to a model in the terminal.")
@@ -33,8 +34,13 @@ def build_parser() -> argparse.ArgumentParser:
     chat.add_argument("--greedy", action="store_true", help="never sample")
     chat.add_argument("--device", help="cpu, cuda, cuda:1, mps; default: the fastest one")
 
-    convert = command("convert", "Write a self-contained safetensors folder.", "SOURCE")
-    convert.add_argument("out", metavar="OUT", type=Path)
+    convert = command(
+        "convert", "Write a self-contained folder, or export for other engines.", "SOURCE"
+    )
+    convert.add_argument(
+        "out", metavar="OUT", type=Path, help="a folder; for GGUF also a .gguf file"
+    )
+    convert.add_argument("--to", choices=("baichuan", "llama", "gguf"), default="baichuan")
 
     tune = command("finetune", "Tune with Trainer. Its own options, such as --seed, pass through.")
     tune.add_argument("data", metavar="DATA", type=Path, help="JSON or JSON Lines")

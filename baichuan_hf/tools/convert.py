@@ -1,7 +1,7 @@
 """`baichuan-hf convert`."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tqdm import tqdm
 from ..checkpoint import save_code
 from ..files import contents, read_json, staged
 from .source import Source
+from .to_llama import llama_config, llama_weights, stock_tokenizer
 
 SHARD_BYTES = 2 * 10**9
 RECEIPT = "conversion.json"
@@ -57,19 +58,47 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(index_text)
 
 
+def write_baichuan(source: Source, folder: Path) -> None:
+    write_shards(((name, weight[...]) for name, weight in progress(source.weights.items())), folder)
+    source.config.save_pretrained(folder)
+    save_code(folder)
+    if source.location.has_tokenizer():
+        source.location.tokenizer().save_pretrained(folder)
+
+
+def write_llama(source: Source, folder: Path) -> None:
+    config = llama_config(source)
+    tensors = llama_weights(source, progress(source.matrices()))
+    write_shards(((f"{name}.weight", x[:].to(config.dtype)) for name, x in tensors), folder)
+    config.save_pretrained(folder)
+    if source.location.has_tokenizer():
+        stock_tokenizer(source.location.tokenizer()).save_pretrained(folder)
+
+
+def progress(tensors: Collection[Any]) -> Iterable[Any]:
+    return tqdm(tensors, "Converting", unit="tensor")
+
+
 def run(options: Any) -> None:
-    check_replaceable(options.out)
-    source = Source(options.model, options.dtype)
-    tokenizer = source.location.tokenizer() if source.location.has_tokenizer() else None
-    tensors = tqdm(source.tensors(), "Converting", len(source.shapes), unit="tensor")
-    with staged(options.out, superseded=("[!.]*",)) as folder:
-        write_shards(tensors, folder)
-        source.config.save_pretrained(folder)
-        save_code(folder)
-        source.location.generation_config().to_json_file(folder / "generation_config.json")
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        (folder / RECEIPT).write_text(json.dumps(stamps(folder), indent=2))
+    out, is_file = options.out, options.to == "gguf" and options.out.suffix.lower() == ".gguf"
+    if is_file and out.exists():
+        raise OSError(f"{out} exists already. Choose a new name.")
+    if not is_file:
+        check_replaceable(out)
+    if options.to == "llama" and options.quantize:
+        raise ValueError("Llama folders hold unquantized weights. Leave out --quantize.")
+    source = Source(options.model, options.dtype, options.quantize)
+    with staged(out.parent) if is_file else staged(out, superseded=("[!.]*",)) as folder:
+        if options.to == "gguf":
+            from .to_gguf import write_gguf
+
+            write_gguf(source, folder / (out.name if is_file else "model.gguf"), progress)
+        else:
+            (write_llama if options.to == "llama" else write_baichuan)(source, folder)
+            source.location.generation_config().to_json_file(folder / "generation_config.json")
+        if not is_file:
+            (folder / RECEIPT).write_text(json.dumps(stamps(folder), indent=2))
     print(
-        f"Wrote {options.out}" + ("" if tokenizer else ", with no tokenizer: the source has none")
+        f"Wrote {out}"
+        + ("" if source.location.has_tokenizer() else "; the source has no tokenizer")
     )

@@ -18,10 +18,9 @@ from transformers import (
 )
 
 from ..files import contents, read_json, staged
-from ..modeling_baichuan import BaichuanForCausalLM
 from ..prompts import Prompter
 from .data import IGNORED, Example, read_examples, tokenize
-from .models import Location, with_adapter
+from .models import Location, load_base, with_adapter
 
 RECEIPT = "finetune.json"
 
@@ -102,9 +101,9 @@ def prepare(examples: list[Example], prompter: Prompter, limit: int) -> list[dic
 def load_for_training(options: Any, location: Location) -> Any:
     # An optimizer's small steps would vanish in 16-bit weights. PEFT keeps adapters in float32.
     dtype = "float32" if options.full and options.dtype == "auto" else options.dtype
-    # An adapter names its base, and must find it from any working folder.
-    base = os.path.abspath(location.base) if os.path.isdir(location.base) else location.base
-    model = BaichuanForCausalLM.from_pretrained(base, dtype=dtype)
+    if options.full and (options.quantize or hasattr(location.config(), "quantization_config")):
+        raise ValueError("Quantized weights cannot be tuned. Leave out --full to tune an adapter.")
+    model = load_base(location, options.quantize, dtype=dtype)
     if location.adapter:
         model = with_adapter(model, location.adapter, is_trainable=True)
         return model.merge_and_unload().requires_grad_() if options.full else model

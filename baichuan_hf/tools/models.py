@@ -11,6 +11,7 @@ from ..checkpoint import read_generation_config
 from ..configuration_baichuan import BaichuanConfig
 from ..files import read_json
 from ..modeling_baichuan import BaichuanForCausalLM
+from ..quantization import BaichuanQuantizationConfig, check_unquantized
 
 
 def find_file(name: str, file: str) -> str | None:
@@ -57,6 +58,15 @@ def with_adapter(model: Any, adapter: str, **options: Any) -> Any:
     return PeftModel.from_pretrained(model, adapter, **options)
 
 
+def load_base(location: Location, bits: int | None, **options: Any) -> Any:
+    if bits is not None:
+        check_unquantized(location.config())
+        options["quantization_config"] = BaichuanQuantizationConfig(bits)
+    # An adapter names its base, and must find it from any working folder.
+    name = os.path.abspath(location.base) if os.path.isdir(location.base) else location.base
+    return BaichuanForCausalLM.from_pretrained(name, **options)
+
+
 def load_for_inference(options: Any) -> tuple[Any, Any]:
     location = Location.of(options.model)
     tokenizer = location.tokenizer()
@@ -64,7 +74,9 @@ def load_for_inference(options: Any) -> tuple[Any, Any]:
     device, dtype = options.device or fastest, options.dtype
     if device.startswith(("auto", "cuda")) and torch.cuda.is_available() and dtype == "auto":
         dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    model = BaichuanForCausalLM.from_pretrained(location.base, dtype=dtype, device_map=device)
+    model = load_base(location, options.quantize, dtype=dtype, device_map=device)
     if location.adapter:
-        model = with_adapter(model, location.adapter).merge_and_unload()
+        model = with_adapter(model, location.adapter)
+        is_quantized = getattr(model, "is_quantized", False)
+        model = model.get_base_model() if is_quantized else model.merge_and_unload()
     return model, tokenizer

@@ -1,16 +1,24 @@
 """A checkpoint read one tensor at a time, so that a model larger than memory can be converted."""
 
-from collections.abc import Iterator
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..blocks import QuantizedMatrix
 from ..checkpoint import Misfits, check_fit
 from ..files import read_json
 from ..modeling_baichuan import BaichuanForCausalLM, BaichuanForSequenceClassification
-from ..shards import read_weights
+from ..quantization import (
+    METHOD,
+    BaichuanQuantizationConfig,
+    check_unquantized,
+    hollow_out,
+    quantized_on_reading,
+)
+from ..shards import LazyWeight, read_weights
 from .models import Location, find_file, with_adapter
 
 
@@ -25,65 +33,108 @@ def weight_files(name: str) -> list[str]:
 
 
 class Source:
-    def __init__(self, name: str, dtype: str = "auto") -> None:
+    """`weights` is the state dict to write: merged, quantized, and read when a value is indexed."""
+
+    def __init__(self, name: str, dtype: str = "auto", bits: int | None = None) -> None:
         self.location = location = Location.of(name)
         self.config = config = location.config()
         config.dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
-        is_scorer = "SequenceClassification" in str(config.architectures)
-        kind = BaichuanForSequenceClassification if is_scorer else BaichuanForCausalLM
-        config.architectures = [kind.__name__]
-        with torch.device("meta"):
-            self.skeleton: Any = kind(config)
+        self.is_scorer = "SequenceClassification" in str(config.architectures)
+        if bits is not None or location.adapter:
+            check_unquantized(config)
+        skeleton, files = self.skeleton(), weight_files(location.base)
+        config.architectures = [type(skeleton).__name__]
 
-        files = weight_files(location.base)
-        self.stored = read_weights(files, config.dtype, one_at_a_time=True)
-        self.shapes = {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
-        found = {name: weight.shape for name, weight in self.stored.items()}
-        shared = found.keys() & self.shapes.keys()
-        mismatched = {(n, found[n], self.shapes[n]) for n in shared if found[n] != self.shapes[n]}
-        report = Misfits(self.shapes.keys() - shared, found.keys() - shared, mismatched)
-        check_fit(self.skeleton, report, Path(files[0]).parent)
-        if config.tie_word_embeddings and not is_scorer:
-            self.stored.setdefault("model.embed_tokens.weight", self.stored.get("lm_head.weight"))
-            self.stored["lm_head.weight"] = self.stored["model.embed_tokens.weight"]
+        stored = read_weights(files, config.dtype, one_at_a_time=True)
+        shapes = {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+        shared = stored.keys() & shapes.keys()
+        mismatched = {
+            (n, stored[n].shape, shapes[n]) for n in shared if stored[n].shape != shapes[n]
+        }
+        report = Misfits(shapes.keys() - shared, stored.keys() - shared, mismatched)
+        check_fit(skeleton, report, Path(files[0]).parent)
+        for head, embedding in skeleton.all_tied_weights_keys.items():
+            if (
+                head in stored
+                and embedding in stored
+                and not stored[head][...].equal(stored[embedding][...])
+            ):
+                config.tie_word_embeddings = False  # as Transformers' loader treats them
+            stored.setdefault(head, stored.setdefault(embedding, stored.get(head)))
+        self.weights = {name: stored[name] for name in shapes}
+
+        if config.normalize_head:  # an export's head is then no longer the embedding
+            config.tie_word_embeddings = False
         if location.adapter:
-            self.attach(location.adapter)
+            self.merge(skeleton, location.adapter)
+        if bits is not None:
+            config.quantization_config = BaichuanQuantizationConfig(bits)
+            self.weights = quantized_on_reading(self.weights, self.skeleton())
         if config.tie_word_embeddings:
-            self.shapes.pop("lm_head.weight", None)
+            self.weights = {n: w for n, w in self.weights.items() if not n.startswith("lm_head.")}
 
-    def attach(self, adapter: str) -> None:
-        """Puts the adapter's weights on the skeleton, whose own become zeros that take no room."""
-        zero = torch.zeros((), dtype=self.config.dtype)
-        hollow = {name: zero.expand(shape) for name, shape in self.shapes.items()}
-        self.skeleton.load_state_dict(hollow, assign=True)
-        settings = read_json(find_file(adapter, "adapter_config.json") or adapter)
+    def skeleton(self) -> Any:
+        kind = BaichuanForSequenceClassification if self.is_scorer else BaichuanForCausalLM
+        with torch.device("meta"):
+            model = kind(self.config)
+        if settings := dict(getattr(self.config, "quantization_config", ())):
+            if settings.get("quant_method") != METHOD:
+                raise ValueError(
+                    f"Weights quantized by {settings.get('quant_method')} cannot be converted."
+                )
+            self.config.quantization_config = BaichuanQuantizationConfig(**settings)
+            hollow_out(model, self.config.quantization_config)
+        return model
+
+    def merge(self, skeleton: Any, adapter: str) -> None:
+        """PEFT does the arithmetic, on a skeleton whose own weights are zeros that take no room."""
+        settings, dtype = (
+            read_json(find_file(adapter, "adapter_config.json") or adapter),
+            self.config.dtype,
+        )
         changes_base = settings.get("init_lora_weights", True) not in (True, False, "gaussian")
         extras = ("trainable_token_indices", "target_parameters", "lora_bias", "layer_replication")
         if settings["peft_type"] != "LORA" or changes_base or any(map(settings.get, extras)):
             raise ValueError(
                 f"{adapter} is more than plain LoRA. Merge it with PEFT's merge_and_unload() first."
             )
-        with_adapter(self.skeleton, adapter, torch_device="cpu")
-        ends = (self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings())
-        if any(hasattr(end, "merge") or hasattr(end, "original_module") for end in ends):
-            self.config.tie_word_embeddings = False
-
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Every weight in the config's type, with the adapter merged in."""
-        for name in self.shapes:
-            module = self.skeleton.get_submodule(name.rpartition(".")[0])
+        zero = torch.zeros((), dtype=dtype)
+        skeleton.load_state_dict(
+            {n: zero.expand(w.shape) for n, w in self.weights.items()}, assign=True
+        )
+        with_adapter(skeleton, adapter, torch_device="cpu")
+        for name, weight in self.weights.items():
+            module = skeleton.get_submodule(name.removesuffix(".weight"))
             if hasattr(module, "original_module"):  # the adapter holds a whole new weight
-                weight = module.weight.detach()
+                self.weights[name] = module.weight.detach().to(dtype)
             elif hasattr(module, "merge"):
-                weight = merged(module, self.stored[name][...])
-            else:
-                weight = self.stored[name][...]
-            yield name, weight.to(self.config.dtype) if weight.is_floating_point() else weight
+                self.weights[name] = LazyWeight(
+                    weight.shape, dtype, functools.partial(merged, module, weight)
+                )
+            if self.weights[name] is not weight and name.startswith(("lm_head", "model.embed")):
+                self.config.tie_word_embeddings = False
+
+    def matrices(self) -> list[tuple[str, Any]]:
+        """Each module's name with its weight, which is a `QuantizedMatrix` where it is quantized."""
+        skeleton, pairs = self.skeleton(), []
+        for key, weight in self.weights.items():
+            name, _, kind = key.rpartition(".")
+            if kind == "blocks":
+                shape = skeleton.get_submodule(name).matrix_shape
+                read = functools.partial(as_matrix, weight, shape)
+                weight = LazyWeight(shape, torch.uint8, read)
+            pairs.append((name, weight))
+        return pairs
 
 
-def merged(layer: Any, weight: Tensor) -> Tensor:
+def as_matrix(blocks: Any, shape: torch.Size) -> Tensor:
+    return QuantizedMatrix(blocks[...], shape, torch.float32)
+
+
+def merged(layer: Any, weight: LazyWeight) -> Tensor:
     base = layer.get_base_layer()
-    empty, base.weight = base.weight, nn.Parameter(weight.float(), requires_grad=False)
+    empty, base.weight = base.weight, nn.Parameter(weight.read().float(), requires_grad=False)
     layer.merge(safe_merge=True)
-    weight, base.weight = base.weight.detach(), empty
-    return weight
+    layer.merged_adapters.clear()  # it may be read again
+    result, base.weight = base.weight.detach().to(weight.dtype), empty
+    return result

@@ -1,0 +1,249 @@
+import copy
+import json
+import os
+
+import gguf
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
+
+from baichuan_hf import BaichuanForCausalLM, BaichuanQuantizationConfig
+from baichuan_hf.tools.cli import main
+
+from .helpers import ROOT, assert_close, edit_json, random_ids, run_python, tiny_model
+
+IDS = random_ids(2, 24)
+SAVED = ROOT / "modeling_tests" / "saved"
+
+
+@pytest.fixture(params=[8, 4])
+def bits(request):
+    return request.param
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS).logits
+
+
+def divergence(model, original):
+    return F.kl_div(
+        *(logits(m).float().log_softmax(-1).flatten(0, 1) for m in (model, original)),
+        log_target=True,
+        reduction="batchmean",
+    )
+
+
+def decoded(model):
+    """A float model with the values that the quantized one stores."""
+    config = copy.deepcopy(model.config)
+    config.normalize_head = config.tie_word_embeddings = False
+    del config.quantization_config
+    twin = BaichuanForCausalLM(config).eval()
+    names = [name.removesuffix(".weight") for name in twin.state_dict()]
+    twin.load_state_dict({f"{name}.weight": model.get_submodule(name).weight[:] for name in names})
+    return twin
+
+
+def test_quantized_model_is_small_close_and_generates(positions, bits, path):
+    original, model = tiny_model(positions), tiny_model(positions, eos_token_id=None)
+    assert model.quantize(bits) is model
+    assert model.get_memory_footprint() < original.get_memory_footprint() * (bits + 4) / 32
+    assert divergence(model, original) < {8: 1e-3, 4: 0.05}[bits]
+    assert divergence(model, decoded(model)) < (
+        1e-3 if os.environ["BAICHUAN_FAST"] == "1" else 1e-6
+    )
+    assert_close(model.get_output_embeddings().weight.norm(dim=1), torch.ones(600), 0.01)
+    out = model.generate(
+        IDS[:1], max_new_tokens=20, output_logits=True, return_dict_in_generate=True
+    )
+    assert_close(
+        torch.stack(out.logits, 1), model(out.sequences[:, :-1], logits_to_keep=20).logits, 0.15
+    )
+
+
+@given(st.integers(0, 50), st.sampled_from([1e-3, 0.02, 30]))
+def test_4_bits_round_better_than_q4_0(seed, size):
+    model = tiny_model(seed=seed, hidden_size=96, initializer_range=size)
+    weight = model.model.layers[0].mlp.up_proj.weight.detach()
+    kind = gguf.GGMLQuantizationType.Q4_0
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+    ours = model.quantize(4).model.layers[0].mlp.up_proj.weight[:]
+    assert F.mse_loss(ours, weight) < 0.85 * F.mse_loss(theirs, weight)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_every_route_gives_the_same_model_and_it_reloads(tmp_path, bits, tied):
+    tiny_model(
+        dtype=torch.bfloat16, num_hidden_layers=8, normalize_head=not tied, tie_word_embeddings=tied
+    ).save_pretrained(tmp_path / "float")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "float").quantize(bits)
+    loaded = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "float", quantization_config=BaichuanQuantizationConfig(bits)
+    )
+    model.save_pretrained(tmp_path / "a")
+    loaded.save_pretrained(tmp_path / "b")
+    main(["convert", str(tmp_path / "float"), str(tmp_path / "c"), "--quantize", str(bits)])
+    main(["convert", str(tmp_path / "c"), str(tmp_path / "d")])
+    for other in (
+        loaded,
+        copy.deepcopy(model),
+        *(AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in "abcd"),
+    ):
+        assert logits(other).equal(logits(model))
+        assert (other.lm_head.blocks is other.model.embed_tokens.blocks) == tied
+    assert AutoModel.from_pretrained(tmp_path / "a")(IDS)[0].equal(model.model(IDS)[0])
+
+
+def test_identical_logits_in_a_new_process_without_the_package(tmp_path):
+    model = tiny_model().quantize(4)
+    model.save_pretrained(tmp_path / "saved")
+    code = f"""
+import sys, torch, transformers
+sys.modules["baichuan_hf"] = None
+model = transformers.AutoModelForCausalLM.from_pretrained("saved", trust_remote_code=True)
+with torch.no_grad():
+    torch.save(model(torch.tensor({IDS.tolist()})).logits, "logits")
+"""
+    run_python(
+        "-c", code, cwd=tmp_path, env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    )
+    assert torch.load(tmp_path / "logits").equal(logits(model))
+
+
+@pytest.mark.parametrize("name", ["float", "8-bit-format-1", "4-bit-format-1"])
+def test_folders_from_earlier_releases_open(name, monkeypatch):
+    monkeypatch.setenv("BAICHUAN_FAST", "0")
+    want = json.loads((SAVED / name / "expected.json").read_text())
+    model = AutoModelForCausalLM.from_pretrained(SAVED / name)
+    assert_close(model(torch.tensor([want["ids"]])).logits[0, -1], torch.tensor(want["logits"]))
+
+
+def test_clear_errors(tmp_path):
+    with pytest.raises(ValueError, match="bits must be 8 or 4, not 3"):
+        tiny_model().quantize(3)
+    model = tiny_model().quantize(8)
+    with pytest.raises(ValueError, match="quantized already"):
+        model.quantize(4)
+    with pytest.raises(ValueError, match="before quantizing"):
+        model.resize_token_embeddings(700)
+    with pytest.raises(IndexError, match="outside the vocabulary"):
+        model(torch.tensor([[600]]))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="quantized already"):
+        main(["convert", str(tmp_path), str(tmp_path / "out"), "--quantize", "4"])
+    edit_json(
+        tmp_path / "config.json",
+        quantization_config={"quant_method": "baichuan", "format_version": 2, "new": 1},
+    )
+    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_non_finite_weight_is_named_and_the_model_left_whole(bits, value):
+    model = tiny_model()
+    model.model.layers[1].mlp.up_proj.weight.data[3, 3] = value
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN"):
+        model.quantize(bits)
+    assert model.state_dict().keys() == tiny_model().state_dict().keys()
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora_over_a_quantized_base_has_the_right_gradients(bits, path, checkpointing):
+    base, gradients = tiny_model().quantize(bits), []
+    for model in (decoded(base), base):
+        torch.manual_seed(0)
+        tuned = get_peft_model(
+            model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        ).train()
+        if checkpointing:
+            tuned.gradient_checkpointing_enable()
+        tuned(IDS, labels=IDS).loss.backward()
+        gradients.append(
+            torch.cat([w.grad.flatten() for w in tuned.parameters() if w.requires_grad])
+        )
+    error = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
+    assert error < (0.05 if os.environ["BAICHUAN_FAST"] == "1" else 1e-4)
+    for safe in (False, True):
+        with pytest.raises(RuntimeError, match="merge it into the unquantized model"):
+            tuned.merge_and_unload(safe_merge=safe)
+
+
+def test_finetune_chat_and_convert_with_quantize(tiny_folder, tmp_path, capsys):
+    (tmp_path / "data").write_text('{"instruction": "ab", "output": "cd"}')
+    out, options = (
+        str(tmp_path / "out"),
+        ["--learning_rate", "0.01", "--max_steps", "40", "--use_cpu"],
+    )
+    main(["finetune", str(tiny_folder), str(tmp_path / "data"), out, "--quantize", "4", *options])
+    main(["convert", out, str(tmp_path / "merged"), "--quantize", "8"])
+    for source in ([out, "--quantize", "4"], [str(tmp_path / "merged")]):
+        capsys.readouterr()
+        main(["chat", *source, "--prompt", "ab"])
+        assert capsys.readouterr().out == "cd\n"
+
+
+def test_published_4_bit_layout(tmp_path):
+    """bitsandbytes makes the codes; they are then laid out as its version 0.41 kept them."""
+    functional = pytest.importorskip("bitsandbytes.functional")
+    model, stored = tiny_model(hidden_size=192, intermediate_size=128), {}
+    for name, weight in model.state_dict().items():
+        if "_proj" not in name and "W_pack" not in name:
+            stored[name] = weight
+            continue
+        codes, state = functional.quantize_4bit(
+            weight, blocksize=64, compress_statistics=True, quant_type="nf4"
+        )
+        outer = [state.state2.absmax, state.state2.code, 256, False, torch.float32, None, None]
+        stored[f"{name}.data"] = codes
+        stored[f"{name}.quant_state"] = [
+            state.absmax,
+            weight.shape,
+            weight.dtype,
+            64,
+            [state.offset, outer],
+            "nf4",
+            state.code,
+        ]
+        weight.copy_(functional.dequantize_4bit(codes, state))
+    torch.save(stored, tmp_path / "pytorch_model.bin")
+    config = model.config.to_diff_dict() | {
+        "quantization_config": {"load_in_4bit": True},
+        "dtype": "float32",
+    }
+    del config["position_embedding_type"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+    small = AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=BaichuanQuantizationConfig(8)
+    )
+    assert divergence(small, model) < 0.01
+
+
+def other_quantizer(name):
+    if name == "torchao":
+        return TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig())
+    pytest.importorskip("bitsandbytes")
+    return BitsAndBytesConfig(**{name: True})
+
+
+@pytest.mark.parametrize("name", ["load_in_8bit", "load_in_4bit", "torchao"])
+def test_other_quantizers_work_as_for_llama(tiny_folder, tmp_path, name):
+    model = AutoModelForCausalLM.from_pretrained(
+        tiny_folder, quantization_config=other_quantizer(name)
+    )
+    assert type(model.model.layers[0].self_attn.W_pack.weight) is not torch.nn.Parameter
+    assert (
+        0
+        < divergence(model, AutoModelForCausalLM.from_pretrained(tiny_folder))
+        < (0.2 if "4" in name else 0.01)
+    )
+    assert model.generate(IDS, min_new_tokens=12).shape == (2, 36)
+    if name != "torchao":
+        model.save_pretrained(tmp_path)
+        assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
