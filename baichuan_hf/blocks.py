@@ -58,6 +58,15 @@ def decode(headers: Tensor, codes: Tensor) -> Tensor:
     return torch.cat((codes & 15, codes >> 4), dim=-1).float().sub_(zero).mul_(scale).flatten(1)
 
 
+def pick_rows(blocks: Tensor, shape: torch.Size, ids: Tensor) -> Tensor:
+    flat = ids.flatten()
+    if not torch.compiler.is_compiling() and ((flat < 0) | (flat >= shape[0])).any():
+        raise IndexError(f"A token id lies outside the vocabulary of {shape[0]} tokens.")
+    own = flat % GROUP + GROUP * torch.arange(len(flat), device=flat.device)
+    headers, codes = separate(blocks[flat // GROUP])
+    return decode(headers[own], codes[own])[:, : shape[1]].reshape(*ids.shape, shape[1])
+
+
 class QuantizedMatrix(Tensor):
     """Looks like the float matrix that `blocks` stores, but decodes only the rows in use."""
 
@@ -74,19 +83,12 @@ class QuantizedMatrix(Tensor):
             start, stop, _ = ids.indices(len(self))
             groups = self.blocks[start // GROUP : -(-stop // GROUP)]
             return decode(*separate(groups))[start % GROUP :][: stop - start, : self.shape[1]]
-        flat = ids.flatten()
-        if len(flat) and not 0 <= flat.min() <= flat.max() < len(self):
-            raise IndexError(f"A token id lies outside the vocabulary of {len(self)} tokens.")
-        own = flat % GROUP + GROUP * torch.arange(len(flat), device=flat.device)
-        parts = (part[own] for part in separate(self.blocks[flat // GROUP]))
-        return decode(*parts)[:, : self.shape[1]].reshape(*ids.shape, self.shape[1])
+        return pick_rows(self.blocks, self.shape, ids)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and args[2:] in ((), (None,)):
             return TiledLinear.apply(*args[:2], tiled_product)
-        if func is F.embedding:
-            return args[1].rows(args[0]).to(args[1].dtype)
         if func is Tensor.__getitem__ and args[1] is Ellipsis:
             return args[0]
         if func is Tensor.__getitem__ and selects_rows(args[1]):

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from transformers import GenerationConfig
-from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from .configuration_baichuan import AUTO_MAP
-from .files import read_json, staged
+from .files import read_json, save_code, staged
 from .quantization import METHOD, quantized_on_reading
 from .shards import read_weights
 
@@ -23,13 +22,6 @@ else:
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-*.safetensors")
 DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "proxies", "token", "revision", "subfolder")
-
-
-def save_code(folder: Path) -> None:
-    """Copies the model's source files, so that the folder opens without this package."""
-    model = Path(__file__).with_name("modeling_baichuan.py")
-    for file in map(Path, {model, *get_relative_import_files(model)}):
-        (folder / file.name).write_bytes(file.read_bytes())
 
 
 def read_generation_config(name: str, config: Any, **options: Any) -> GenerationConfig:
@@ -123,13 +115,8 @@ class CheckpointMixin(Model):
         is_main = self.should_save_on_this_rank(
             args[0] if args else kwargs.get("is_main_process", True)
         )
-        writes_code = is_main and not getattr(self, "_hf_peft_config_loaded", False)
-        if not is_main or kwargs.get("push_to_hub") or kwargs.get("distributed_checkpoint"):
-            if writes_code:
-                Path(save_directory).mkdir(parents=True, exist_ok=True)
-                save_code(Path(save_directory))
-            return super().save_pretrained(save_directory, *args, **kwargs)
-        with staged(save_directory, superseded=WEIGHT_FILES) as folder:
+        in_place = not is_main or kwargs.get("push_to_hub") or kwargs.get("distributed_checkpoint")
+        with staged(save_directory, WEIGHT_FILES, bool(in_place)) as folder:
+            if is_main and not getattr(self, "_hf_peft_config_loaded", False):
+                save_code("modeling_baichuan.py", folder, save_directory)
             super().save_pretrained(folder, *args, **kwargs)
-            if writes_code:
-                save_code(folder)

@@ -89,6 +89,14 @@ class BaichuanConfig(PreTrainedConfig):
         self.__dict__["num_key_value_heads"] = count
 
     @property
+    def base_model_tp_plan(self) -> dict[str, str]:
+        """Grouped heads do not split evenly by thirds, so their attention stays whole."""
+        plan = {"mlp.gate_proj": "colwise", "mlp.up_proj": "colwise", "mlp.down_proj": "rowwise"}
+        if self.num_key_value_heads == self.num_attention_heads:
+            plan |= {"self_attn.W_pack": "packed_qkv", "self_attn.o_proj": "rowwise"}
+        return {f"layers.*.{name}": style for name, style in plan.items()}
+
+    @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_attention_heads
 

@@ -1,6 +1,7 @@
-"""The CPU's loop for greedy search and sampling: the stock loop's results, from replayed steps."""
+"""Our loop for greedy search and sampling: the stock loop's results, from replayed steps."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class Choices:
         self.choose, self.streamer = draw if config.do_sample else best, streamer
         has_eos = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self.padding = config._pad_token_tensor if has_eos else None
-        self.finished = torch.zeros(len(input_ids), dtype=torch.bool)
+        self.finished = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
         self.is_over = False
         wanted = config.return_dict_in_generate
         self.scores: Any = () if wanted and config.output_scores else None
@@ -64,14 +65,16 @@ class Choices:
             self.scores += (scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        tokens = self.choose(scores.float())
+        return self.accept(self.choose(scores.float().cpu()).to(self.ids.device))
+
+    def accept(self, tokens: Tensor) -> Tensor:
         if self.padding is not None:
             tokens = torch.where(self.finished, self.padding, tokens)
         self.ids = torch.cat((self.ids, tokens[:, None]), dim=-1)
         self.finished = self.finished | self.criteria(self.ids, self.scores)
         self.is_over = bool(self.finished.all())
         if self.streamer is not None:
-            self.streamer.put(tokens)
+            self.streamer.put(tokens.cpu())
         return tokens
 
 
@@ -82,14 +85,34 @@ def decode(
     mask: Tensor | None,
     positions: Tensor,
     cache: BaichuanCache,
+    run_steps: Callable[..., None],
 ) -> Tensor | GenerateDecoderOnlyOutput:
+    """Reads the prompt, then leaves the tokens after the first to `run_steps`."""
     batch, length = choices.ids.shape
-    guesses = getattr(config, "max_draft_tokens", MAX_DRAFT_TOKENS) if batch == 1 else 0
-    cache.expect(min(config.max_length, length + GROWTH_STEP) + guesses + 1)
+    cache.expect(min(config.max_length, length + GROWTH_STEP) + MAX_DRAFT_TOKENS + 1)
     chunk = config.prefill_chunk_size or PROMPT_CHUNK
     choices.add(prefill(model, choices.ids, mask, positions, cache, chunk)[:, -1])
+    if not choices.is_over:
+        run_steps(model, choices, config, mask, positions[:, -1:].expand(batch, 1) + 1, cache)
+    if choices.streamer is not None:
+        choices.streamer.end()
+    if not config.return_dict_in_generate:
+        return choices.ids
+    return GenerateDecoderOnlyOutput(choices.ids, choices.scores, choices.logits, None, None, cache)
 
-    step = Replay(model, cache, mask, positions[:, -1].expand(batch) + 1, width=guesses + 1)
+
+def run_replays(
+    model: Any,
+    choices: Choices,
+    config: Any,
+    mask: Tensor | None,
+    position: Tensor,
+    cache: BaichuanCache,
+) -> None:
+    guesses = getattr(config, "max_draft_tokens", MAX_DRAFT_TOKENS) if len(position) == 1 else 0
+    if type(guesses) is not int or guesses < 0:
+        raise ValueError(f"max_draft_tokens must be a whole number from 0 up, not {guesses!r}.")
+    step = Replay(model, cache, mask, position, width=guesses + 1)
     drafter = Drafter(choices.ids[0].tolist()) if guesses else None
     try:
         while not choices.is_over:
@@ -102,11 +125,6 @@ def decode(
                 speculate(step, choices, drafter, min(guesses, room))
     finally:
         step.finish()
-    if choices.streamer is not None:
-        choices.streamer.end()
-    if not config.return_dict_in_generate:
-        return choices.ids
-    return GenerateDecoderOnlyOutput(choices.ids, choices.scores, choices.logits, None, None, cache)
 
 
 def speculate(step: Replay, choices: Choices, drafter: Drafter, limit: int) -> None:

@@ -6,6 +6,7 @@ layers inside an adapter get the same speed.
 """
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .attention import Scope, attention
 from .blocks import QuantizedMatrix
@@ -27,7 +28,13 @@ FEW_ROWS = 16
 
 def fast_path(x: Tensor) -> AbstractContextManager:
     """Operations in this context take their fastest form for tensors like `x`."""
-    return FastOperations() if is_open_to(x) else nullcontext()
+    if is_open_to(x):
+        return Swap(CPU_SWAPS)
+    if is_gpu_path(x) and is_eager():
+        from .gpu_operations import GPU_SWAPS
+
+        return Swap(GPU_SWAPS)
+    return nullcontext()
 
 
 def is_enabled() -> bool:
@@ -35,18 +42,24 @@ def is_enabled() -> bool:
 
 
 def is_open_to(x: Tensor) -> bool:
+    return is_eager() and x.is_cpu and is_enabled() and not is_gpu_path(x)
+
+
+def is_gpu_path(x: Tensor) -> bool:
+    """It has never run on a GPU, so it must be asked for. Triton's interpreter stands in for one."""
+    has_gpu = x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    return has_gpu and os.environ.get("BAICHUAN_FAST") == "gpu"
+
+
+def is_eager() -> bool:
     """Kernels read memory directly, which nothing that traces or transforms tensors can follow."""
-    return (
-        not torch.compiler.is_compiling()
-        and x.is_cpu
-        and is_enabled()
-        and not torch.jit.is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-        and torch.autograd.forward_ad._current_level < 0
-        and not any(
-            isinstance(mode, Swap) for mode in torch.overrides._get_current_function_mode_stack()
-        )
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+        or any(isinstance(mode, Swap) for mode in _get_current_function_mode_stack())
     )
 
 
@@ -90,12 +103,19 @@ def needs_grad(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
+def most_kernel_rows(dtype: torch.dtype) -> float:
+    """Few rows wait on memory, where the kernel wins. Past this many, a library's product may."""
+    if tape_class() is None:
+        return 0
+    if dtype != torch.float32 and is_native(dtype):
+        return FEW_ROWS // 2
+    if not tape_class().suits_many_rows:
+        return FEW_ROWS
+    return 4 * FEW_ROWS if dtype == torch.float32 else math.inf
+
+
 def kernel_takes(x: Tensor, weight: Tensor) -> bool:
-    """Few rows wait on memory, where the kernel wins. For many, it depends on the processor."""
-    if (tape := tape_class()) is None or not weight.is_contiguous():
-        return False
-    rows = x.numel() // x.shape[-1]
-    return rows <= FEW_ROWS or (tape.suits_many_rows and working_dtype(x) == torch.float32)
+    return weight.is_contiguous() and x.numel() // x.shape[-1] <= most_kernel_rows(result_dtype(x))
 
 
 def kernel_product(x: Tensor, weight: Tensor, normalize: bool = False) -> Tensor:
@@ -151,16 +171,19 @@ def fast_attention(query: Tensor, key: Tensor, value: Tensor, scope: Scope) -> T
         return attention(*widened, scope).to(dtype)
 
 
+CPU_SWAPS: dict[Callable, Callable] = {
+    F.linear: fast_linear,
+    normalized_linear: fast_normalized_linear,
+    attention: fast_attention,
+}
+
+
 class Swap(TorchFunctionMode):
-    """A mode that swaps operations. Only the outermost one acts."""
+    """Calls another function in place of each one in `swaps`. No second one opens inside it."""
 
-
-class FastOperations(Swap):
-    swaps: dict[Callable, Callable] = {
-        F.linear: fast_linear,
-        normalized_linear: fast_normalized_linear,
-        attention: fast_attention,
-    }
+    def __init__(self, swaps: dict[Callable, Callable]) -> None:
+        super().__init__()
+        self.swaps = swaps
 
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None

@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from transformers.dynamic_module_utils import get_relative_import_files
+
 LFS_POINTER = b"version https://git-lfs"
 STAGING_PREFIX = ".writing-"
+CODE_MARK = b"# A copy of a baichuan-hf source file, saved with this model.\n"
 
 
 def check_downloaded(path: str | os.PathLike) -> None:
@@ -36,13 +39,19 @@ def contents(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def staged(folder: str | os.PathLike, superseded: tuple[str, ...] = ()) -> Iterator[Path]:
+def staged(
+    folder: str | os.PathLike, superseded: tuple[str, ...] = (), in_place: bool = False
+) -> Iterator[Path]:
     """Yields an empty folder whose files move into `folder` once all of them are written.
 
-    Older files that match a `superseded` pattern are then removed.
+    Older files that match a `superseded` pattern are then removed. `in_place` yields `folder`
+    itself, for writers that upload it or share it with other processes.
     """
-    folder = Path(folder)
+    folder = Path(folder).absolute()
     folder.mkdir(parents=True, exist_ok=True)
+    if in_place:
+        yield folder
+        return
     with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as name:
         yield Path(name)
         written = {
@@ -57,3 +66,16 @@ def staged(folder: str | os.PathLike, superseded: tuple[str, ...] = ()) -> Itera
         if stale and any(file.match(pattern) for file in written for pattern in superseded):
             for file in stale - set(written.values()):
                 file.unlink()
+
+
+def save_code(entry: str, folder: Path, bound_for: str | os.PathLike) -> None:
+    """Copies the file `entry` and all that it imports, so that a folder opens without this package."""
+    first = Path(__file__).with_name(entry)
+    files = [*map(Path, {first, *get_relative_import_files(first)})]
+    for file in files:
+        old = Path(bound_for, file.name)
+        is_free = not old.exists() or old.stem.endswith("_baichuan")
+        if not is_free and not old.read_bytes().startswith(CODE_MARK):
+            raise OSError(f"Saving the model's code would overwrite {old}. Choose another folder.")
+    for file in files:
+        (folder / file.name).write_bytes(CODE_MARK + file.read_bytes().removeprefix(CODE_MARK))

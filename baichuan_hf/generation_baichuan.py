@@ -18,10 +18,11 @@ from transformers import (
 from .cache import BaichuanCache
 from .chat import Reply
 from .compat import CACHE_NAME
-from .decoding import Choices, decode
-from .fast_path import is_open_to
+from .decoding import Choices, decode, run_replays
+from .fast_path import is_gpu_path, is_open_to
+from .graph import can_trace, run_graph
 from .prompts import Message
-from .replay import MAX_BATCH, can_replay
+from .replay import MAX_BATCH, can_replay, is_self_contained
 from .sampling import shortlisted
 
 REPLAYED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", CACHE_NAME}
@@ -73,14 +74,23 @@ class BaichuanGenerationMixin(GenerationMixin):
     ) -> Any:
         steering = (input_ids, logits_processor, stopping_criteria, generation_config)
         inputs = {name: value for name, value in model_kwargs.items() if value is not None}
-        if synced_gpus or generation_config.is_assistant or not self._replays(input_ids, inputs):
-            return super()._sample(*steering, synced_gpus, streamer, **model_kwargs)
-        mask, positions = inputs.get("attention_mask"), inputs["position_ids"]
-        choices = Choices(*steering, streamer)
-        return decode(self, choices, generation_config, mask, positions, inputs[CACHE_NAME])
+        if not (synced_gpus or generation_config.is_assistant) and self._is_usual(
+            input_ids, inputs
+        ):
+            choices = Choices(*steering, streamer)
+            state = (inputs.get("attention_mask"), inputs["position_ids"], inputs[CACHE_NAME])
+            if (
+                is_gpu_path(input_ids)
+                and can_trace(choices)
+                and is_self_contained(self, input_ids.device)
+            ):
+                return decode(self, choices, generation_config, *state, run_graph)
+            if can_replay(self, len(input_ids)):
+                return decode(self, choices, generation_config, *state, run_replays)
+        return super()._sample(*steering, synced_gpus, streamer, **model_kwargs)
 
-    def _replays(self: Any, input_ids: Tensor, inputs: dict[str, Any]) -> bool:
-        """Whether this is the usual call, on a model that nothing else has stepped into."""
+    def _is_usual(self: Any, input_ids: Tensor, inputs: dict[str, Any]) -> bool:
+        """Whether the call asks for nothing that only the stock loop does."""
         cache, (batch, length) = inputs.get(CACHE_NAME), input_ids.shape
         return (
             inputs.keys() <= REPLAYED_INPUTS
@@ -96,5 +106,4 @@ class BaichuanGenerationMixin(GenerationMixin):
                 getattr(getattr(self, name), "__func__", None) is getattr(GenerationMixin, name)
                 for name in LOOP_HOOKS
             )
-            and can_replay(self)
         )

@@ -229,11 +229,14 @@ def attention(
 ) -> None:
     """A task is one head of one sequence. `places` are the keys' positions, inverted (~) at padding."""
     batch, head = task // heads, task % heads
+    all_scores = at(scratch, task * tokens * (offset + tokens))
     cached = batch * cache_batch_stride + head // group * cache_head_stride
-    values, places = at(values, cached), at(places, batch * places_stride)
+    places = at(places, batch * places_stride)
+    while offset > 0 and places[0] < 0:  # so left padding costs nothing, and changes no bit
+        places, cached, offset = at(places, 1), cached + head_dim, offset - 1
+    values = at(values, cached)
     query = at(query, batch * query_batch_stride + head * query_head_stride)
     count = offset + tokens
-    all_scores = at(scratch, task * tokens * count)
     multiply(
         all_scores, count, query, query_stride, tokens, at(keys, cached), count, head_dim, None
     )

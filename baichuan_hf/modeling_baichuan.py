@@ -33,6 +33,7 @@ from .generation_baichuan import BaichuanGenerationMixin
 from .head import NormHead, NormHeadMixin
 from .loss import loss_and_logits
 from .ops import gated_silu, rms_norm, rotate
+from .parallel import own_share
 from .quantization import quantize_model
 
 OWN_BACKENDS = ("sdpa", "eager")
@@ -95,6 +96,8 @@ class BaichuanAttention(nn.Module):
 
         if scope.rotation is not None:
             query, key = rotate(query, *scope.rotation), rotate(key, *scope.rotation)
+        else:
+            scope = scope._replace(slopes=own_share(scope.slopes, self.W_pack))
         if past is not None:
             key, value = update_cache(past, key, value, self.layer_idx, kwargs)
 

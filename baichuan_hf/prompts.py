@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -49,8 +50,11 @@ def escaped(messages: Iterable[Message], controls: Sequence[str]) -> list[Messag
 
 
 def removing_breaks(backend: Tokenizer) -> Tokenizer:
-    """A copy of another model's tokenizer that understands escaped text."""
+    """A copy of any model's tokenizer that understands escaped text, and neither cuts nor pads."""
     backend = copy.deepcopy(backend)
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = False
     steps = [normalizers.Replace(BREAK, ""), *([backend.normalizer] if backend.normalizer else [])]
     backend.normalizer = normalizers.Sequence(steps)
     specials = [token for token in backend.get_added_tokens_decoder().values() if token.special]
@@ -68,13 +72,16 @@ class Prompter:
 
     def __init__(self, tokenizer: Any, generation_config: Any = None) -> None:
         self.tokenizer, self.controls = tokenizer, control_tokens(tokenizer)
-        self.guarded: Tokenizer | None = None
         # The markers are spelled differently in each generation, so their ids decide.
         self.markers = {
             f"{role}_marker": tokenizer.convert_ids_to_tokens(marker)
             for role in ("user", "assistant")
             if (marker := getattr(generation_config, f"{role}_token_id", None)) is not None
         }
+
+    @functools.cached_property
+    def guarded(self) -> Tokenizer:
+        return removing_breaks(self.tokenizer.backend_tokenizer)
 
     def text(self, messages: Sequence[Message], **options: Any) -> str:
         safe = escaped(messages, self.controls)
@@ -85,11 +92,6 @@ class Prompter:
         backend = self.tokenizer.backend_tokenizer
         needs_guard = BREAK in text and not getattr(self.tokenizer, "removes_breaks", False)
         if needs_guard or backend.truncation or backend.padding or backend.encode_special_tokens:
-            if self.guarded is None:
-                self.guarded = removing_breaks(backend)
-                self.guarded.no_truncation()
-                self.guarded.no_padding()
-                self.guarded.encode_special_tokens = False
             backend = self.guarded
         return backend.encode(text, add_special_tokens=add_special_tokens).ids
 

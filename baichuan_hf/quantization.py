@@ -11,7 +11,8 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .blocks import QuantizedMatrix, bits_of, stored_shape
+from .blocks import QuantizedMatrix, bits_of, pick_rows, stored_shape
+from .fast_path import FEW_ROWS, is_gpu_path, needs_grad
 from .head import NormHead
 from .rounding import is_sensitive, quantize_matrix
 from .shards import LazyWeight
@@ -82,12 +83,22 @@ class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[misc]
         self.out_features, self.in_features = self.matrix_shape
         self.register_parameter("bias", None)
 
+    def forward(self, x: Tensor) -> Tensor:
+        if is_gpu_path(x) and x.numel() <= FEW_ROWS * self.in_features and not needs_grad(x):
+            from .kernels_triton import quantized_product
+
+            return quantized_product(x, self.blocks, self.out_features)
+        return super().forward(x)
+
 
 class QuantizedEmbedding(Quantized, nn.Embedding):  # type: ignore[misc]
     def __init__(self, blocks: Tensor, original: nn.Embedding) -> None:
         super().__init__(blocks, original.weight)
         for name in nn.Embedding.__constants__:
             setattr(self, name, getattr(original, name))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return pick_rows(self.blocks, self.matrix_shape, ids).to(self.typed.dtype)
 
 
 def matrices(model: nn.Module) -> Iterator[tuple[str, Any]]:

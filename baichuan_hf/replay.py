@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from .attention import attention
 from .cache import GROWTH_STEP, BaichuanCache
-from .fast_path import FLOATS, Swap, is_open_to, is_untouched, tape_class
+from .fast_path import FLOATS, Swap, is_open_to, is_untouched, most_kernel_rows, tape_class
 from .ops import append, gated_silu, normalized_linear, rms_norm, rotate
 
 MAX_BATCH = 64
+STORED = (*FLOATS, torch.uint8)
 
 
 class NotRecordable(Exception):
@@ -31,8 +32,7 @@ class Recorder(Swap):
     )
 
     def __init__(self, tape: Any) -> None:
-        super().__init__()
-        self.swaps: dict[Callable, Callable] = {
+        swaps: dict[Callable, Callable] = {
             F.linear: lambda x, weight, bias: tape.linear(x, weight),
             normalized_linear: lambda x, weight: tape.linear(x, weight, normalize=True),
             Tensor.add: tape.add,
@@ -43,6 +43,7 @@ class Recorder(Swap):
             append: tape.append,
             attention: tape.attention,
         }
+        super().__init__(swaps)
 
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
@@ -52,20 +53,30 @@ class Recorder(Swap):
         return self.swaps.get(func, func)(*args, **kwargs or {})
 
 
-def can_replay(model: Any) -> bool:
-    """False if anything (a hook, an adapter, offloading, a subclass) could tell the difference."""
-    weights = list(model.parameters())
+def is_self_contained(model: Any, device: torch.device) -> bool:
+    """False if anything (a hook, an adapter, offloading, a subclass) could tell a replay apart."""
     return (
-        all(type(w) is nn.Parameter and w.is_cpu and w.is_contiguous() for w in weights)
-        and all(w.dtype in (*FLOATS, torch.uint8) for w in weights)
-        and is_open_to(weights[0])
-        and all(map(is_untouched, model.modules()))
-        and all(getattr(module, "_parameters").get("bias") is None for module in model.modules())
+        all(
+            type(w) is nn.Parameter
+            and w.device == device
+            and w.is_contiguous()
+            and w.dtype in STORED
+            for w in model.parameters()
+        )
+        and all(is_untouched(m) and m._parameters.get("bias") is None for m in model.modules())
         and model.config._attn_implementation == "sdpa"
         and not (model.config.output_attentions or model.config.output_hidden_states)
         and not (model.training and model.model.gradient_checkpointing)
-        and not torch.is_autocast_enabled("cpu")
-        and tape_class() is not None
+        and not torch.is_autocast_enabled(device.type)
+    )
+
+
+def can_replay(model: Any, batch: int) -> bool:
+    weight = next(model.parameters())
+    return (
+        is_open_to(weight)
+        and is_self_contained(model, weight.device)
+        and batch <= most_kernel_rows(model.dtype)
     )
 
 

@@ -53,15 +53,17 @@ def shortlisted(processors: LogitsProcessorList) -> LogitsProcessorList:
     return LogitsProcessorList([*processors[:start], group, *processors[stop:]])
 
 
-def draw(scores: Tensor) -> Tensor:
+def draw(scores: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """One token for each row, by the inverse of the cumulative distribution."""
-    cumulative = scores.softmax(-1).cumsum(-1)
+    candidates = torch.from_numpy((scores.numpy() != -torch.inf).any(0).nonzero()[0])
+    cumulative = scores.index_select(1, candidates).softmax(-1).cumsum(-1)
     total = cumulative[:, -1:]
-    if total.isnan().any():
+    if not len(candidates) or total.isnan().any():
         raise RuntimeError(
             "Cannot sample: the scores hold NaN or infinity, or exclude every token."
         )
-    return torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)[:, 0]
+    share = 1 - torch.rand(total.shape, generator=generator, dtype=total.dtype)
+    return candidates[torch.searchsorted(cumulative, share * total)[:, 0]]
 
 
 def best(scores: Tensor) -> Tensor:

@@ -93,9 +93,12 @@ _work_together = cached(functools.partial(numba.njit, parallel=True, nogil=True)
 
 def run(table: Any) -> None:
     counters = np.zeros((len(table), 2), np.int64)
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    wanted = torch.get_num_threads()
+    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
     if threads == 1 or os.getpid() != _first_process:  # OpenMP does not survive a fork
         return work(table, counters.ctypes.data)
     with _running:
         numba.set_num_threads(threads)
         _work_together(table, counters.ctypes.data, threads)
+    if torch.get_num_threads() != wanted:  # Numba's start resets the OpenMP setting they share
+        torch.set_num_threads(wanted)

@@ -1,15 +1,17 @@
 """Baichuan's SentencePiece model on the tokenizers library, and its chat format."""
 
+import contextlib
 import os
 import re
 import shutil
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from transformers import TokenizersBackend
 
-from .files import check_downloaded, read_json
+from .files import check_downloaded, read_json, save_code, staged
 from .prompts import BREAK, control_tokens, escaped
 
 SPACE = "▁"
@@ -111,7 +113,7 @@ class BaichuanTokenizer(TokenizersBackend):
     }
     model_input_names = ["input_ids", "attention_mask"]
     removes_breaks = True
-    _auto_class = "AutoTokenizer"  # saving copies this code beside the files
+    _auto_map = {"AutoTokenizer": ["tokenization_baichuan.BaichuanTokenizer", None]}
 
     def __init__(
         self,
@@ -205,6 +207,13 @@ class BaichuanTokenizer(TokenizersBackend):
             safe = [{**m, "content": self._distinct(m.get("content"))} for m in safe]
         return safe
 
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        """Also writes this code. An interrupted save leaves the folder's old files whole."""
+        with staged(save_directory, in_place=kwargs.get("push_to_hub", False)) as folder:
+            save_code(Path(__file__).name, folder, save_directory)
+            saved = super().save_pretrained(folder, *args, **kwargs)
+        return tuple(str(Path(save_directory, Path(file).relative_to(folder))) for file in saved)
+
     def _save_pretrained(self, save_directory: Any, file_names: Any, **kwargs: Any) -> Any:
         """Keeps tokenizer.model too, for the tools that read only that."""
         saved = super()._save_pretrained(save_directory, file_names, **kwargs)
@@ -212,6 +221,6 @@ class BaichuanTokenizer(TokenizersBackend):
         target = saved[-1].removesuffix("json") + "model"
         if source is None or not os.path.isfile(source):
             return saved
-        if not (os.path.exists(target) and os.path.samefile(source, target)):
+        with contextlib.suppress(shutil.SameFileError):
             shutil.copyfile(source, target)
         return (*saved, target)

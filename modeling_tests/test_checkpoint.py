@@ -92,6 +92,14 @@ def test_saving_over_the_source_replaces_it_whole(tmp_path, monkeypatch):
     assert_close(mapped(ids).logits, old(ids).logits)
 
 
+def test_saving_never_overwrites_the_users_own_code(tmp_path, tokenizer):
+    (tmp_path / "prompts.py").write_text("mine")
+    for each in (tiny_model(), tokenizer):
+        with pytest.raises(OSError, match="would overwrite .*prompts.py"):
+            each.save_pretrained(tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
 def fail(*args, **kwargs):
     raise OSError("disk full")
 

@@ -57,7 +57,7 @@ def test_interrupted_convert_leaves_the_old_output(tiny_folder, tmp_path, monkey
     main(command)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
 
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("baichuan_hf.tools.convert.save_code", interrupt)

@@ -166,7 +166,7 @@ def test_killed_and_resumed_it_ends_the_same(tiny_folder, data, tmp_path, capsys
     torch.testing.assert_close(*adapters, atol=0, rtol=0)
 
 
-def test_two_processes_learn_what_one_does():
+def test_two_processes_learn_what_one_does(tmp_path):
     launch = [
         "-m",
         "torch.distributed.run",
@@ -178,10 +178,11 @@ def test_two_processes_learn_what_one_does():
         *launch,
         "-m",
         "modeling_tests.two_processes",
+        tmp_path,
         cwd=ROOT,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
     )
-    assert out.count("equal to one process") == 4
+    assert out.count("equal to one process") == 7
 
 
 @pytest.mark.slow

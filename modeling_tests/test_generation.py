@@ -1,4 +1,5 @@
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -285,6 +286,16 @@ def test_calls_from_several_threads():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(answer, range(12))) == list(map(answer, range(12)))
+
+
+def test_torchs_thread_count_is_left_alone():
+    code = """
+from modeling_tests.helpers import *
+torch.set_num_threads(2)
+tiny_model().generate(random_ids(1, 9), max_new_tokens=3)
+print(torch.get_num_threads())
+"""
+    assert run_python("-c", code, env=os.environ | {"NUMBA_NUM_THREADS": "5"}).strip() == "2"
 
 
 def test_without_numba():

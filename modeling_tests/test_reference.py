@@ -1,5 +1,7 @@
 """The publisher's numbers, on seeded checkpoints."""
 
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,11 +13,13 @@ WIDE_CASES = [
     pytest.param(f"baichuan2-{size}-wide", marks=pytest.mark.slow) for size in ("7b", "13b")
 ]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-pytestmark = pytest.mark.usefixtures("path")
 
 
 @pytest.fixture(params=DEVICES)
-def load(request, checkpoint):
+def load(request, checkpoint, path, monkeypatch):
+    if request.param == "cuda" and os.environ["BAICHUAN_FAST"] == "1":
+        monkeypatch.setenv("BAICHUAN_FAST", "gpu")
+
     def load(case, dtype=torch.float32, **options):
         model = AutoModelForCausalLM.from_pretrained(checkpoint(case), dtype=dtype, **options)
         return model.to(request.param), load_file(EXPECTED / f"{case}.safetensors", request.param)

@@ -1,7 +1,8 @@
-"""Run by `test_finetune.py` in two CPU processes: DDP and FSDP against one process."""
+"""Run by `test_finetune.py` in two CPU processes: DDP, FSDP and tensor parallelism against one process."""
 
 import copy
 import itertools
+import sys
 
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
@@ -9,6 +10,9 @@ from accelerate.utils.fsdp_utils import fsdp2_prepare_model
 from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from transformers.distributed import DistributedConfig
+
+from baichuan_hf import BaichuanForCausalLM
 
 from .helpers import random_ids, tiny_model
 
@@ -35,6 +39,24 @@ def sharded(accelerator, model):
     return model
 
 
+def check_tensor_parallel(accelerator, whole, ids):
+    whole.save_pretrained(sys.argv[1], is_main_process=accelerator.is_main_process)
+    accelerator.wait_for_everyone()
+    split = BaichuanForCausalLM.from_pretrained(
+        sys.argv[1], distributed_config=DistributedConfig(tp_size=2)
+    )
+    layer = split.model.layers[0]
+    assert len(layer.mlp.up_proj.weight.to_local()) == 35
+    assert isinstance(layer.self_attn.W_pack.weight, DTensor) == (
+        whole.config.num_key_value_heads == 6
+    )
+    assert split.generate(ids, max_new_tokens=8).equal(whole.generate(ids, max_new_tokens=8))
+    for model in (whole, split):
+        model(ids, labels=ids).loss.backward()
+    torch.testing.assert_close(*(model.model.embed_tokens.weight.grad for model in (split, whole)))
+    accelerator.wait_for_everyone()
+
+
 def main():
     accelerator = Accelerator(cpu=True)
     ids = random_ids(2, 12)
@@ -47,6 +69,9 @@ def main():
         got = train(wrap(accelerator, model), ids[own], labels[own], count / 2)
         torch.testing.assert_close(got, want)
         accelerator.print(wrap.__name__, "LoRA" if lora else "full", "equal to one process")
+    for positions, kv_heads in (("rotary", 6), ("alibi", 6), ("alibi", 2)):
+        check_tensor_parallel(accelerator, tiny_model(positions, num_key_value_heads=kv_heads), ids)
+        accelerator.print("tensor parallel", positions, kv_heads, "equal to one process")
     accelerator.end_training()
 
 

@@ -120,6 +120,7 @@ def loading_memory(dtype: torch.dtype) -> str:
 
 def details() -> None:
     print_header("measure", "result")
+    apart(wide_folder, "7b", 4)
     for length in (4096, 8192, 16384):
         print_row(
             f"ALiBi prompt of {length:,} tokens, peak", f"{apart(long_prompt_memory, length)} MB"

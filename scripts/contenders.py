@@ -12,6 +12,7 @@ import torch
 from transformers import AutoTokenizer, CompileConfig, DynamicCache, StaticCache
 
 from baichuan_hf import BaichuanCache, BaichuanForCausalLM
+from baichuan_hf.compat import CACHE_NAME
 from baichuan_hf.tools import cli
 
 from .measuring import SMALL, WORK, Clock, seconds
@@ -59,7 +60,7 @@ class Transformers:
     def generate(self, ids: torch.Tensor, count: int, filled: int = 0, **options: Any) -> Clock:
         ids, room = ids.to(self.model.device), max(256, ids.shape[1] + count)
         inputs = {"attention_mask": torch.ones_like(ids), "max_new_tokens": count}
-        inputs["past_key_values"], clock = self.cache(len(ids), filled, room), Clock()
+        inputs[CACHE_NAME], clock = self.cache(len(ids), filled, room), Clock()
         self.model.generate(ids, **inputs, streamer=clock, **self.options, **options)
         return clock
 

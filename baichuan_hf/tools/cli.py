@@ -1,4 +1,4 @@
-"""`baichuan-hf`: chat with, convert and fine-tune Baichuan and Llama checkpoints."""
+"""`baichuan-hf`: chat with, serve, convert and fine-tune Baichuan and Llama checkpoints."""
 
 import argparse
 import importlib
@@ -32,7 +32,15 @@ def build_parser() -> argparse.ArgumentParser:
     chat.add_argument("--system", metavar="TEXT", help="a system message")
     chat.add_argument("--max-new-tokens", type=positive, metavar="N")
     chat.add_argument("--greedy", action="store_true", help="never sample")
-    chat.add_argument("--device", help="cpu, cuda, cuda:1, mps; default: the fastest one")
+
+    serve = command("serve", "Serve a model over OpenAI's API, with a chat page.")
+    serve.add_argument("--host", default="127.0.0.1", help="default: this machine only")
+    serve.add_argument("--port", type=int, default=8000, metavar="N")
+    serve.add_argument("--api-key", metavar="KEY", help="or set BAICHUAN_API_KEY")
+    serve.add_argument("--max-batch", type=positive, default=8, metavar="N", help="default: 8")
+    serve.add_argument("--max-queue", type=positive, default=64, metavar="N", help="default: 64")
+    for each in (chat, serve):
+        each.add_argument("--device", help="cpu, cuda, cuda:1, mps; default: the fastest one")
 
     convert = command(
         "convert", "Write a self-contained folder, or export for other engines.", "SOURCE"

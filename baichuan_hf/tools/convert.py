@@ -9,8 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from ..checkpoint import save_code
-from ..files import contents, read_json, staged
+from ..files import contents, read_json, save_code, staged
 from .source import Source
 from .to_llama import llama_config, llama_weights, stock_tokenizer
 
@@ -61,7 +60,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
 def write_baichuan(source: Source, folder: Path) -> None:
     write_shards(((name, weight[...]) for name, weight in progress(source.weights.items())), folder)
     source.config.save_pretrained(folder)
-    save_code(folder)
+    save_code("modeling_baichuan.py", folder, folder)
     if source.location.has_tokenizer():
         source.location.tokenizer().save_pretrained(folder)
 

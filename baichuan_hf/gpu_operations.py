@@ -1,0 +1,61 @@
+"""The GPU path's operations: fused by `torch.compile`, with FlexAttention where sdpa needs a bias."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from .attention import QUERY_BLOCK, Scope, attention
+from .ops import gated_silu, rms_norm, rotate
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
+
+
+def flex(
+    query: Tensor, key: Tensor, value: Tensor, scope: Scope, wrap: Callable = compiled
+) -> Tensor:
+    """ALiBi, padding and packing are computed inside the kernel, forward and backward."""
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
+    everywhere = torch.ones(batch, keys, dtype=torch.bool, device=query.device)
+    is_token = everywhere if scope.is_token is None else scope.is_token
+    examples = everywhere if scope.examples is None else scope.examples.expand(batch, -1)
+    places, slopes = is_token.cumsum(-1), scope.slopes
+    own = torch.arange(queries, device=query.device) + scope.offset
+    own_places, own_examples = places[:, own], examples[:, own]
+
+    def is_visible(b: Tensor, _: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k == own[q]) | (k < own[q]) & is_token[b, k] & (
+            examples[b, k] == own_examples[b, q]
+        )
+
+    def add_alibi(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return score if slopes is None else score + slopes[h] * (places[b, k] - own_places[b, q])
+
+    blocks = wrap(create_block_mask)(is_visible, batch, None, queries, keys, query.device)
+    grouped = query.shape[1] != key.shape[1]
+    return wrap(flex_attention)(query, key, value, add_alibi, blocks, enable_gqa=grouped).transpose(
+        1, 2
+    )
+
+
+def gpu_attention(query: Tensor, key: Tensor, value: Tensor, scope: Scope) -> Tensor:
+    needs_bias = any(x is not None for x in (scope.is_token, scope.examples, scope.slopes))
+    is_long = query.shape[2] > QUERY_BLOCK and scope.mask is None
+    return (flex if needs_bias and is_long else attention)(query, key, value, scope)
+
+
+def fused(operation: Any) -> Callable[..., Tensor]:
+    """Only training gains: a decoding step is compiled as a whole."""
+    plain = operation.__wrapped__
+    return lambda *args: (compiled(plain) if torch.is_grad_enabled() else plain)(*args)
+
+
+GPU_SWAPS: dict[Callable, Callable] = {attention: gpu_attention} | {
+    operation: fused(operation) for operation in (rms_norm, gated_silu, rotate)
+}

@@ -1,0 +1,6 @@
+# A LoRA adapter on Baichuan2-7B: each GPU holds the whole model.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+mixed_precision: bf16
+num_machines: 1
+num_processes: 2
