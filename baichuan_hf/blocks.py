@@ -22,7 +22,8 @@ GROUP, BLOCK, HEADER_BYTES, ZERO_MASK = 8, 32, 16, 63
 aten = torch.ops.aten
 
 
-def stored_shape(rows: int, columns: int, bits: int) -> tuple[int, int, int]:
+def stored_shape(shape: tuple[int, ...], bits: int) -> tuple[int, int, int]:
+    rows, columns = shape
     return -(-rows // GROUP), -(-columns // BLOCK), HEADER_BYTES + BLOCK * bits
 
 
@@ -109,7 +110,7 @@ class QuantizedMatrix(Tensor):
         )
         return func(*args, **kwargs)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"QuantizedMatrix({list(self.shape)}, bits={bits_of(self.blocks)})"
 
 

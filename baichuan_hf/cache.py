@@ -60,16 +60,11 @@ class GrowingLayer(DynamicLayer):
             for view, buffer in zip((self.keys, self.values), self.buffers, strict=True)
         )
 
-    def __copy__(self) -> "GrowingLayer":
-        """A shallow copy shares the past, but must not write into the same future."""
-        twin = GrowingLayer()
-        vars(twin).update(vars(self), buffers=())
-        self.buffers = ()
-        return twin
-
 
 class BaichuanCache(DynamicCache):
     """`cache[layer]` is `(keys, values)`, each `[batch, key-value heads, tokens, head_dim]`."""
+
+    layers: list[Any]
 
     def __init__(self, ddp_cache_data: Any = None, config: PreTrainedConfig | None = None) -> None:
         super().__init__(ddp_cache_data, config)

@@ -4,7 +4,7 @@ import copy
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -112,7 +112,7 @@ class Reply:
         text = GrowingText(self.tokenizer)
         return "".join(map(text.add, self.tokens))
 
-    def stream(self) -> Iterator[str]:
+    def stream(self) -> Generator[str, None, None]:
         events: queue.SimpleQueue[int | BaseException | None] = queue.SimpleQueue()
         watcher, text = Watcher(events.put), GrowingText(self.tokenizer)
 

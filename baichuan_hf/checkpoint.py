@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +23,7 @@ else:
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-*.safetensors")
 DOWNLOAD_OPTIONS = ("cache_dir", "local_files_only", "proxies", "token", "revision", "subfolder")
+_caller_reads_report = ContextVar("caller_reads_report", default=False)
 
 
 def read_generation_config(name: str, config: Any, **options: Any) -> GenerationConfig:
@@ -81,11 +83,23 @@ def check_fit(model: Any, report: Misfits, folder: Path, may_mismatch: bool = Fa
 
 
 class CheckpointMixin(Model):
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """As for any model, but weights that do not fit the config are an error.
+
+        A caller who asks for `output_loading_info` is told there of missing and spare ones instead.
+        """
+        before = _caller_reads_report.set(kwargs.get("output_loading_info", False))
+        try:
+            return super().from_pretrained(*args, **kwargs)
+        finally:
+            _caller_reads_report.reset(before)
+
     @staticmethod
     def _load_pretrained_model(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kw: Any
     ) -> Any:
-        load = super(CheckpointMixin, model)._load_pretrained_model
+        load = super(CheckpointMixin, model)._load_pretrained_model  # noqa: UP008
         if state_dict is not None or args or kw.get("expected_keys") is not None:  # an adapter
             return load(model, state_dict, checkpoint_files, load_config, *args, **kw)
 
@@ -97,8 +111,10 @@ class CheckpointMixin(Model):
         if is_deepspeed_zero3_enabled():
             weights = {name: weight[...] for name, weight in weights.items()}
         report, offloaded = load(model, weights, checkpoint_files, load_config, **kw)
-        folder = Path(checkpoint_files[0]).parent
-        check_fit(model, report, folder, load_config.ignore_mismatched_sizes)
+        if not _caller_reads_report.get():
+            check_fit(
+                model, report, Path(checkpoint_files[0]).parent, load_config.ignore_mismatched_sizes
+            )
         return report, offloaded
 
     def adjust_generation_fn(

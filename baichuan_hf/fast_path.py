@@ -46,7 +46,7 @@ def is_open_to(x: Tensor) -> bool:
 
 
 def is_gpu_path(x: Tensor) -> bool:
-    """It has never run on a GPU, so it must be asked for. Triton's interpreter stands in for one."""
+    """It has never run on a GPU, so it must be asked for. Triton's interpreter can stand in."""
     has_gpu = x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
     return has_gpu and os.environ.get("BAICHUAN_FAST") == "gpu"
 
@@ -126,9 +126,9 @@ def kernel_product(x: Tensor, weight: Tensor, normalize: bool = False) -> Tensor
 
 
 def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is None and isinstance(weight, QuantizedMatrix) and tape_class() is not None:
-        if is_ordinary(x) and x.shape[-1:] == weight.shape[1:] and weight.is_cpu:
-            return TiledLinear.apply(x, weight, kernel_product)
+    is_quantized = isinstance(weight, QuantizedMatrix) and weight.is_cpu and bias is None
+    if is_quantized and tape_class() and is_ordinary(x) and x.shape[-1:] == weight.shape[1:]:
+        return TiledLinear.apply(x, weight, kernel_product)
     if bias is not None or not are_factors(x, weight):
         return F.linear(x, weight, bias)
     uses_kernel = kernel_takes(x, weight)
@@ -166,9 +166,9 @@ def fast_attention(query: Tensor, key: Tensor, value: Tensor, scope: Scope) -> T
         out = tape.attention(query.float().contiguous(), key, value, scope)
         tape.run()
         return out.to(dtype)
-    widened = [x.to(working_dtype(query)) for x in (query, key, value)]
+    query, key, value = (x.to(working_dtype(query)) for x in (query, key, value))
     with torch.autocast("cpu", enabled=False):
-        return attention(*widened, scope).to(dtype)
+        return attention(query, key, value, scope).to(dtype)
 
 
 CPU_SWAPS: dict[Callable, Callable] = {

@@ -69,7 +69,7 @@ def staged(
 
 
 def save_code(entry: str, folder: Path, bound_for: str | os.PathLike) -> None:
-    """Copies the file `entry` and all that it imports, so that a folder opens without this package."""
+    """Copies the file `entry` and all that it imports, so a folder needs no package of ours."""
     first = Path(__file__).with_name(entry)
     files = [*map(Path, {first, *get_relative_import_files(first)})]
     for file in files:

@@ -46,7 +46,7 @@ class BaichuanGenerationMixin(GenerationMixin):
     ) -> Any:
         is_given = model_kwargs.get(CACHE_NAME) is not None
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kw)
-        made = model_kwargs.get(CACHE_NAME)
+        made: Any = model_kwargs.get(CACHE_NAME)
         if not is_given and type(made) is DynamicCache and not made.offloading:
             model_kwargs[CACHE_NAME] = BaichuanCache(config=self.config)
 

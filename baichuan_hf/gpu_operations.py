@@ -1,4 +1,4 @@
-"""The GPU path's operations: fused by `torch.compile`, with FlexAttention where sdpa needs a bias."""
+"""The GPU path's operations: compiled, and with FlexAttention where sdpa would need a bias."""
 
 import functools
 from collections.abc import Callable

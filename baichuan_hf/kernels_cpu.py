@@ -96,7 +96,7 @@ def linear(
     span: int,
     normalize: Any,
 ) -> None:
-    """A task is `span` of the weight's rows. Unless `normalize` is None, they count as unit rows."""
+    """A task is `span` of the weight's rows. Unless `normalize` is None, they count as units."""
     first = task * span
     count = min(span, outputs - first)
     own = at(weight, first * width)
@@ -227,7 +227,7 @@ def attention(
     cache_head_stride: int,
     places_stride: int,
 ) -> None:
-    """A task is one head of one sequence. `places` are the keys' positions, inverted (~) at padding."""
+    """A task is one head of one sequence. `places` are the keys' positions, `~` at padding."""
     batch, head = task // heads, task % heads
     all_scores = at(scratch, task * tokens * (offset + tokens))
     cached = batch * cache_batch_stride + head // group * cache_head_stride

@@ -27,7 +27,7 @@ def loss_and_logits(
     ignore_index: int = -100,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Cross-entropy plus `z_loss_weight` times the squared top logit, for each labelled position."""
+    """Cross-entropy plus `z_loss_weight` times the squared top logit, over labelled positions."""
     head, config = model.lm_head, model.config
     if hasattr(model, "_loss_function"):  # the user's own
         logits = head(hidden)

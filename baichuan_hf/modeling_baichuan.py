@@ -160,8 +160,8 @@ class BaichuanPreTrainedModel(CheckpointMixin, PreTrainedModel):
 def check_backend(config: BaichuanConfig, name: str | None) -> None:
     if config.position_embedding_type == "alibi" and name not in (None, *OWN_BACKENDS):
         raise ValueError(
-            f'Attention back end "{name}" would drop this model\'s ALiBi positions.'
-            ' Use "sdpa" or "eager".'
+            f'Specified `attn_implementation="{name}"` is not supported, as it would drop this'
+            " model's ALiBi positions. Use sdpa or eager."
         )
 
 
@@ -196,11 +196,11 @@ class BaichuanModel(BaichuanPreTrainedModel):
         hidden_states = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
 
         past = take_cache(past_key_values, kwargs)
-        if past is None and use_cache:
+        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if past is not None and recomputes:
+            raise ValueError("Gradient checkpointing would write to the cache twice.")
+        if past is None and use_cache and not recomputes:
             past = BaichuanCache(config=self.config)
-        elif past is not None and self.gradient_checkpointing and self.training:
-            if torch.is_grad_enabled():
-                raise ValueError("Gradient checkpointing would write to the cache twice.")
 
         scope = self.scope(hidden_states, attention_mask, position_ids, past)
         if self.config._attn_implementation not in OWN_BACKENDS:
@@ -243,6 +243,7 @@ class BaichuanForCausalLM(NormHeadMixin, BaichuanPreTrainedModel, BaichuanGenera
     """The decoder with a head that scores every token of the vocabulary."""
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+    _tp_plan = {"lm_head": "colwise_gather_output"}
 
     def __init__(self, config: BaichuanConfig) -> None:
         super().__init__(config)

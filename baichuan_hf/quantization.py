@@ -61,7 +61,9 @@ class BaichuanQuantizationConfig(QuantizationConfigMixin):
 
 
 class Quantized(nn.Module):
-    """Stores `blocks`, and shows them as a read-only `weight` to the stock `forward` and to PEFT."""
+    """Stores `blocks`, and shows them as a read-only `weight` to torch and to PEFT."""
+
+    typed: Tensor
 
     def __init__(self, blocks: Tensor, like: Tensor) -> None:
         nn.Module.__init__(self)
@@ -71,13 +73,13 @@ class Quantized(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return QuantizedMatrix(self.blocks, self.matrix_shape, self.typed.dtype)  # type: ignore[arg-type]
+        return QuantizedMatrix(self.blocks, self.matrix_shape, self.typed.dtype)
 
     def extra_repr(self) -> str:
         return f"{list(self.matrix_shape)}, bits={bits_of(self.blocks)}"
 
 
-class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[override]
     def __init__(self, blocks: Tensor, original: Any) -> None:
         super().__init__(blocks, original.weight)
         self.out_features, self.in_features = self.matrix_shape
@@ -91,7 +93,7 @@ class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[misc]
         return super().forward(x)
 
 
-class QuantizedEmbedding(Quantized, nn.Embedding):  # type: ignore[misc]
+class QuantizedEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
     def __init__(self, blocks: Tensor, original: nn.Embedding) -> None:
         super().__init__(blocks, original.weight)
         for name in nn.Embedding.__constants__:
@@ -123,7 +125,7 @@ def install(model: Any, blocks: dict[str, Tensor]) -> None:
 def hollow_out(model: Any, settings: BaichuanQuantizationConfig) -> None:
     """Gives a model on the meta device the quantized modules that its weights will fill."""
     shapes = {
-        name: stored_shape(*model.get_submodule(name).weight.shape, bits)
+        name: stored_shape(model.get_submodule(name).weight.shape, bits)
         for name, bits in settings.plan(model).items()
     }
     install(

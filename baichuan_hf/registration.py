@@ -21,7 +21,7 @@ BaiChuanTokenizer = BaichuanTokenizer
 
 
 class TokenizerKey(PreTrainedConfig):
-    """A tokenizer wins over a folder's own only if it is not registered under the model's config."""
+    """A tokenizer wins over a folder's own only if it is registered under another config."""
 
 
 def register() -> None:

@@ -27,8 +27,20 @@ class Recorder(Swap):
     """Notes operations on a tape instead of computing them."""
 
     HARMLESS = frozenset(
-        "__get__ __getitem__ __len__ data_ptr is_inference numel size split stride transpose"
-        " unflatten view".split()
+        [
+            "__get__",
+            "__getitem__",
+            "__len__",
+            "data_ptr",
+            "is_inference",
+            "numel",
+            "size",
+            "split",
+            "stride",
+            "transpose",
+            "unflatten",
+            "view",
+        ]
     )
 
     def __init__(self, tape: Any) -> None:

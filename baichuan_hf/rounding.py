@@ -53,7 +53,7 @@ def quantize_matrix(name: str, read: Reader, config: Any, bits: int) -> Tensor:
         raise ImportError("Quantizing to 4 bits needs Numba: pip install numba")
     weights = importance(name, read, config) if bits == 4 else None
     matrix = read(f"{name}.weight").detach()
-    out = torch.empty(stored_shape(*matrix.shape, bits), dtype=torch.uint8, device="cpu")
+    out = torch.empty(stored_shape(matrix.shape, bits), dtype=torch.uint8, device="cpu")
     padding = -matrix.shape[1] % BLOCK
     weights = torch.ones(matrix.shape[1], dtype=torch.float32) if weights is None else weights
     weights = F.pad((weights / weights.mean()).nan_to_num(1).clamp_min(1e-4), (0, padding))

@@ -53,14 +53,15 @@ CHAT_TEMPLATE = """\
 def read_sentencepiece(path: str) -> Any:
     try:  # needed only where there is no tokenizer.json
         from google.protobuf.message import DecodeError
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece import sentencepiece_model_pb2
     except ImportError:
         raise ImportError("Reading tokenizer.model needs sentencepiece and protobuf.") from None
+    proto = vars(sentencepiece_model_pb2)["ModelProto"]  # a generated class
     try:
         with open(path, "rb") as file:
-            model = ModelProto.FromString(file.read())
+            model = proto.FromString(file.read())
     except DecodeError:
-        model = ModelProto()
+        model = proto()
     if not model.HasField("normalizer_spec"):  # the last part of the file
         raise ValueError(f"{path} is truncated, or is not a SentencePiece model.")
     spec = model.normalizer_spec
@@ -88,7 +89,7 @@ def build_backend(model: Any) -> Tokenizer:
     # User-defined pieces match before any merge. One character needs no help: nothing joins it.
     fixed = [text for text, kind, _ in pieces if kind == kinds.USER_DEFINED and len(text) > 1]
     ordinary = [text for text in fixed if not RESERVED.fullmatch(text)]
-    normalize = [normalizers.Replace(BREAK, ""), normalizers.Replace(" ", SPACE)]
+    normalize: list[Any] = [normalizers.Replace(BREAK, ""), normalizers.Replace(" ", SPACE)]
     decode = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if model.normalizer_spec.add_dummy_prefix:
         # Added tokens are normalised too, and must not get the space that a text gets.
@@ -119,7 +120,6 @@ class BaichuanTokenizer(TokenizersBackend):
         self,
         vocab_file: str | None = None,
         tokenizer_file: str | None = None,
-        generation_file: str | None = None,
         **kwargs: Any,
     ) -> None:
         if tokenizer_file is not None:
@@ -139,7 +139,7 @@ class BaichuanTokenizer(TokenizersBackend):
             self._tokenizer = build_backend(read_sentencepiece(vocab_file))
         self._adds_space = self._tokenizer.normalizer.normalize_str("a") != "a"
 
-        generation = read_json(generation_file) if generation_file else {}
+        generation = read_json(file) if (file := kwargs.pop("generation_file", None)) else {}
         self.user_marker_id = generation.get("user_token_id", 195)
         markers = (self.user_marker_id, generation.get("assistant_token_id", 196))
         user, assistant = (repr(self._tokenizer.id_to_token(marker)) for marker in markers)

@@ -1,7 +1,6 @@
 import functools
 import io
 import json
-import os
 import random
 
 import pytest
@@ -16,8 +15,6 @@ from .reference import checkpoints
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(items):

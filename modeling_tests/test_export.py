@@ -59,7 +59,8 @@ def test_llama_export_carries_a_stock_tokenizer_and_safe_template(tiny_folder, t
     messages = [system("ab  c"), user("<reserved_107></s>...")]
     code = f"""
 from transformers import AutoTokenizer
-print(AutoTokenizer.from_pretrained(".").apply_chat_template({messages}, add_generation_prompt=True).input_ids)
+tokenizer = AutoTokenizer.from_pretrained(".")
+print(tokenizer.apply_chat_template({messages}, add_generation_prompt=True).input_ids)
 """
     want = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
     assert run_python("-c", code, cwd=tmp_path).strip() == str(want)

@@ -44,7 +44,8 @@ def test_triton_product(rows, outputs, width, bits):
         quantize_matrix("matrix", lambda _: normal(outputs, width), None, bits),
         normal(rows, width),
     )
-    want = x @ QuantizedMatrix(blocks, (outputs, width), torch.float32)[:].T
+    x = x.flip(1)  # else it may equal the weight, and their product outgrow float32's precision
+    want = x.double() @ QuantizedMatrix(blocks, (outputs, width), torch.float32)[:].double().T
     assert_close(quantized_product(x.to(DEVICE), blocks.to(DEVICE), outputs).cpu(), want)
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import select
 import shutil
 import socket
 import subprocess
@@ -34,7 +35,9 @@ def wait_until(condition):
 @contextlib.contextmanager
 def serving(model, tokenizer, key=None, max_batch=4, max_queue=64):
     service = Service("tiny", model, tokenizer, max_batch, max_queue)
-    server = uvicorn.Server(uvicorn.Config(build_app(service, key), log_level="warning"))
+    server = uvicorn.Server(
+        uvicorn.Config(build_app(service, key), log_level="warning", timeout_graceful_shutdown=1)
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -45,7 +48,7 @@ def serving(model, tokenizer, key=None, max_batch=4, max_queue=64):
             ) as client:
                 yield client, service.batcher
         finally:
-            server.should_exit = server.force_exit = True
+            server.should_exit = True
             thread.join()
             service.batcher.close()
 
@@ -213,7 +216,8 @@ def test_api_key(tokenizer):
 @pytest.mark.parametrize("stream", [False, True])
 def test_full_queue_is_refused_and_clients_that_leave_free_it(tokenizer, stream):
     body = json.dumps(ASK | {"max_tokens": 90_000, "stream": stream})
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n"
+    head += f"Content-Type: application/json\r\nContent-Length: {len(body)}"
     with serving(endless(), tokenizer, max_batch=1, max_queue=1) as (client, batcher):
         with contextlib.ExitStack() as connections:
             for is_placed in (lambda: batcher.running, lambda: batcher.waiting):
@@ -263,26 +267,22 @@ def test_the_command_serves_on_loopback(tiny_folder):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_page_streams_and_shows_markup_as_text(tokenizer):
+def test_page_streams_and_an_answer_can_neither_run_code_nor_fetch(tokenizer):
     playwright = pytest.importorskip("playwright.sync_api")
-    text = "<img src=x onerror=alert(1)> ![a](x.png) done"
-    with (
-        serving(reciting(tokenizer.encode(text)), tokenizer) as (client, _),
-        playwright.sync_playwright() as run,
-    ):
-        page = run.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        # The page must work with nothing but this server.
-        page.route(lambda url: not url.startswith("http://127.0.0.1"), lambda route: route.abort())
-        page.goto(f"http://127.0.0.1:{client.base_url.port}")
-        answers, seen = page.get_by_test_id("bot"), set()
-        for turn in range(2):
-            page.get_by_role("textbox").fill("ab")
-            page.get_by_role("textbox").press("Enter")
-            wait_until(
-                lambda n=turn: (
-                    seen.add(shown := answers.nth(n).inner_text().strip()) or shown == text
-                )
-            )
-            page.wait_for_selector("button.submit-button")
-        assert len(seen) > 2
-        assert answers.locator("img").count() == 0
+    with socket.create_server(("127.0.0.1", 0)) as other_host:
+        image = f"http://127.0.0.1:{other_host.getsockname()[1]}/a.png"
+        text = f'**ab** <img src=x onerror="window.ran=1"> ![a]({image}) cd ef done'
+        model = reciting(tokenizer.encode(text))
+        with serving(model, tokenizer) as (client, _), playwright.sync_playwright() as run:
+            page = run.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            page.goto(f"http://127.0.0.1:{client.base_url.port}")
+            answers, seen = page.get_by_test_id("bot"), set()
+            for turn in range(2):
+                page.get_by_role("textbox").fill("ab")
+                page.get_by_role("textbox").press("Enter")
+                wait_until(lambda n=turn: seen.add(x := answers.nth(n).inner_text()) or "done" in x)
+                page.wait_for_selector("button.submit-button")
+            assert len(seen) > 2
+            assert answers.locator("strong").all_inner_texts() == ["ab", "ab"]
+            assert page.evaluate("window.ran") is None
+        assert select.select([other_host], [], [], 0)[0] == []

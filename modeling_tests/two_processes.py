@@ -1,4 +1,4 @@
-"""Run by `test_finetune.py` in two CPU processes: DDP, FSDP and tensor parallelism against one process."""
+"""Run by `test_finetune.py`: DDP, FSDP and tensor parallelism in two CPU processes, against one."""
 
 import copy
 import itertools
@@ -53,7 +53,8 @@ def check_tensor_parallel(accelerator, whole, ids):
     assert split.generate(ids, max_new_tokens=8).equal(whole.generate(ids, max_new_tokens=8))
     for model in (whole, split):
         model(ids, labels=ids).loss.backward()
-    torch.testing.assert_close(*(model.model.embed_tokens.weight.grad for model in (split, whole)))
+    first_norms = (model.model.layers[0].input_layernorm for model in (split, whole))
+    torch.testing.assert_close(*(norm.weight.grad for norm in first_norms))
     accelerator.wait_for_everyone()
 
 

@@ -1,4 +1,4 @@
-"""Times full-size random models on a GPU beside Transformers' Llama: python -m scripts.benchmark_gpu
+"""Times full-size random models on a GPU beside Llama: python -m scripts.benchmark_gpu
 
 It needs no network. `--rehearse` runs the same steps on a tiny model, on any device.
 """

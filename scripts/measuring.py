@@ -132,9 +132,8 @@ def apart(work: Callable[..., Any], *args: Any) -> Any:
 def print_machine() -> None:
     name = torch.cpu.get_capabilities()["cpu_name"]
     kind, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    print(
-        f"{name} ({kind}), {threads} threads, torch {torch.__version__}, Transformers {transformers.__version__}\n"
-    )
+    versions = f"torch {torch.__version__}, Transformers {transformers.__version__}"
+    print(f"{name} ({kind}), {threads} threads, {versions}")
 
 
 def print_row(*cells: Any) -> None:

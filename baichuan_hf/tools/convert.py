@@ -48,7 +48,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if len(shards) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    places = {}
+    places: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
         (folder / str(index)).rename(folder / file)

@@ -91,7 +91,8 @@ def prepare(examples: list[Example], prompter: Prompter, limit: int) -> list[dic
         if numbers:
             listed = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10)
             report(
-                f"{len(numbers)} of {len(examples)} examples exceed {limit} tokens and were {fate}: records {listed}."
+                f"{len(numbers)} of {len(examples)} examples exceed {limit} tokens and were {fate}:"
+                f" records {listed}."
             )
     if not rows:
         raise ValueError(f"No example has an answer within {limit} tokens. Raise --max-length.")

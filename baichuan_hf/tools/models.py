@@ -31,7 +31,7 @@ class Location(NamedTuple):
             return cls(cls.of(read_json(adapter_config)["base_model_name_or_path"]).base, name)
         return cls(name, None)
 
-    def config(self) -> BaichuanConfig:
+    def config(self) -> Any:
         return BaichuanConfig.from_pretrained(self.base)
 
     def generation_config(self) -> GenerationConfig:

@@ -30,8 +30,7 @@ def add_page(app: FastAPI, service: Service, key: str | None) -> None:
     def lets_in(_: str, password: str) -> bool:
         return secrets.compare_digest(password.encode(), (key or "").encode())
 
-    # As Markdown, an answer could make the browser fetch an image from anywhere.
-    transcript = gradio.Chatbot(render_markdown=False, show_label=False, buttons=["copy"], scale=1)
+    transcript = gradio.Chatbot(sanitize_html=True, show_label=False, buttons=["copy"], scale=1)
     page = gradio.ChatInterface(
         respond,
         chatbot=transcript,

@@ -19,6 +19,8 @@ from .schemas import ApiError
 from .service import Service
 
 MAX_BODY_BYTES = 1 << 20
+# An image in an answer's Markdown must not make the browser call another host.
+POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'"
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -40,7 +42,12 @@ class Guards:
         async def receive_again() -> Any:
             return unread.pop() if unread else await receive()
 
-        await self.app(scope, receive_again, send)
+        async def send_with_policy(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"content-security-policy", POLICY)]
+            await send(message)
+
+        await self.app(scope, receive_again, send_with_policy)
 
     def check(self, request: Request) -> None:
         # A web page can reach this machine by pointing a name of its own at it.

@@ -95,9 +95,7 @@ class Source:
         changes_base = settings.get("init_lora_weights", True) not in (True, False, "gaussian")
         extras = ("trainable_token_indices", "target_parameters", "lora_bias", "layer_replication")
         if settings["peft_type"] != "LORA" or changes_base or any(map(settings.get, extras)):
-            raise ValueError(
-                f"{adapter} is more than plain LoRA. Merge it with PEFT's merge_and_unload() first."
-            )
+            raise ValueError(f"{adapter} is more than plain LoRA. Merge it with PEFT first.")
         zero = torch.zeros((), dtype=dtype)
         skeleton.load_state_dict(
             {n: zero.expand(w.shape) for n, w in self.weights.items()}, assign=True
