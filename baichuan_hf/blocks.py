@@ -110,7 +110,7 @@ class QuantizedMatrix(Tensor):
         )
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedMatrix({list(self.shape)}, bits={bits_of(self.blocks)})"
 
 

@@ -10,14 +10,16 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 CACHE_NAME = dataclasses.fields(BaseModelOutputWithPast)[1].name
 
 
-def take_cache(past_key_values: Cache | None, kwargs: dict[str, Any]) -> Cache | None:
-    """The cache under either name. Where `cache` means a paged cache, it stays in `kwargs`."""
-    if CACHE_NAME != "cache" and not isinstance(kwargs.get("cache"), Cache):
+def take_cache(past_key_values: Cache | None, cache: Any, kwargs: dict[str, Any]) -> Cache | None:
+    """The cache under either name. Where `cache` means a paged cache, it goes into `kwargs`."""
+    if cache is None:
         return past_key_values
-    cache = kwargs.pop("cache", None)
-    if cache is not None and past_key_values is not None:
+    if past_key_values is not None:
         raise ValueError("Pass `cache` or `past_key_values`, not both.")
-    return past_key_values if cache is None else cache
+    if CACHE_NAME == "cache" or isinstance(cache, Cache):
+        return cache
+    kwargs["cache"] = cache
+    return None
 
 
 def update_cache(cache: Cache, key: Any, value: Any, layer: int, kwargs: dict[str, Any]) -> Any:

@@ -34,6 +34,13 @@ class BaichuanConfig(PreTrainedConfig):
     model_type = "baichuan"
     attribute_map = {"model_max_length": "max_position_embeddings"}
     keys_to_ignore_at_inference = ["past_key_values", "cache"]
+    base_model_tp_plan = {
+        "layers.*.self_attn.W_pack": "packed_qkv",
+        "layers.*.self_attn.o_proj": "rowwise",
+        "layers.*.mlp.gate_proj": "colwise",
+        "layers.*.mlp.up_proj": "colwise",
+        "layers.*.mlp.down_proj": "rowwise",
+    }
 
     vocab_size: int = SECOND_GENERATION_VOCAB_SIZE
     hidden_size: int = 4096
@@ -87,14 +94,6 @@ class BaichuanConfig(PreTrainedConfig):
     @num_key_value_heads.setter
     def num_key_value_heads(self, count: int | None) -> None:
         self.__dict__["num_key_value_heads"] = count
-
-    @property
-    def base_model_tp_plan(self) -> dict[str, str]:
-        """Grouped heads do not split evenly by thirds, so their attention stays whole."""
-        plan = {"mlp.gate_proj": "colwise", "mlp.up_proj": "colwise", "mlp.down_proj": "rowwise"}
-        if self.num_key_value_heads == self.num_attention_heads:
-            plan |= {"self_attn.W_pack": "packed_qkv", "self_attn.o_proj": "rowwise"}
-        return {f"layers.*.{name}": style for name, style in plan.items()}
 
     @property
     def head_dim(self) -> int:

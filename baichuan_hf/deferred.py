@@ -35,7 +35,7 @@ class Deferred(Tensor):
         args, kwargs = tree_map_only(cls, lambda x: x.compute(), (args, kwargs))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.compute())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -43,6 +43,9 @@ def dot_block(b: Any, kinds: Any, *args: Any) -> None:
         inputs = [e.address(x, b.mul(x_stride, I64(m))) for m in range(x_rows)]
         sums = [[e.accumulator() for _ in range(x_rows + normalize)] for _ in columns]
         for v, k in vector_loop(b, width, sums):
+            if v.lanes > 1 and x_rows <= 3:  # more rows wait on arithmetic, not on memory
+                for row in weights:
+                    v.prefetch(v.address(row, k), LANES * dtype.bitwidth // 8)
             loaded = [v.load(v.address(row, k), dtype) for row in weights]
             for m, row in enumerate(inputs):
                 value = v.read(v.address(row, k), F32)

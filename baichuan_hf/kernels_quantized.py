@@ -1,6 +1,7 @@
 """CPU kernels for the format of `blocks.py`: integer dot products, and the 4-bit search.
 
-Inputs are rounded to 8 bits too, in blocks of 32: a float32 scale, the block's sum, then the codes.
+Inputs are rounded too, in blocks of 32: a float32 scale, the block's sum, then codes that are twice
+as wide as the weights' own.
 """
 
 from typing import Any
@@ -28,25 +29,36 @@ except ImportError:
     raise
 
 Pointer = Any
-INPUT_BYTES = 8 + BLOCK
+INPUT_BYTES = {4: 8 + BLOCK, 8: 8 + 2 * BLOCK}
 MOST_ROWS = 6
 
 
+def bits_meant(is_4_bit: Any) -> int:
+    """Kernels compile for each type of argument, so None stands for 8 bits and a number for 4."""
+    return 8 if is_4_bit == types.none else 4
+
+
 @instruction(nothing)
-def round_block(b: Any, _: Any, out: Any, x: Any) -> None:
-    e, one = Emitter(b, BLOCK), Emitter(b, 1)
-    value = e.read(x, F32)
+def round_block(b: Any, kinds: Any, out: Any, index: Any, x: Any, _: Any) -> None:
+    e, one, bits = Emitter(b, BLOCK), Emitter(b, 1), bits_meant(kinds[-1])
+    value, out = e.read(x, F32), e.address(out, b.mul(index, I64(INPUT_BYTES[bits])))
     largest = e.fold(e.call(f"llvm.fabs.v{BLOCK}f32", value.type, value), e.larger)
-    scale = b.fdiv(one.larger(largest, one.constant(F32, 1e-30)), one.constant(F32, 127))
+    top_code = one.constant(F32, 2 ** (2 * bits - 1) - 1)
+    scale = b.fdiv(one.larger(largest, one.constant(F32, 1e-30)), top_code)
     inverse = e.pick(b.fdiv(one.constant(F32, 1), scale), [0] * BLOCK)
     shifted = e.multiply_add(value, inverse, e.constant(F32, ROUNDER))
     total = b.fmul(e.fold(b.fsub(shifted, e.constant(F32, ROUNDER)), b.fadd), scale)
     one.write(out, one.multiply_add(total, one.constant(F32, 0), scale))  # NaN stays NaN
     one.write(e.address(out, 4), total)
-    e.write(e.address(out, 8), b.trunc(b.bitcast(shifted, e.vector(I32)), e.vector(I8)))
+    codes = b.trunc(b.bitcast(shifted, e.vector(I32)), e.vector(I8 if bits == 4 else I16))
+    if bits == 8:  # in the order in which `weight_codes` takes bytes apart
+        codes = e.pick(codes, [i + j for i in range(0, BLOCK, 4) for j in (0, 2, 1, 3)])
+    e.write(e.address(out, 8), codes)
 
 
-def round_inputs(row: int, out: Pointer, x: Pointer, spare: Pointer, width: int) -> None:
+def round_inputs(
+    row: int, out: Pointer, x: Pointer, spare: Pointer, width: int, is_4_bit: Any
+) -> None:
     """`spare` has a block of zeros for each row, to pad a last block that is short."""
     count = (width + BLOCK - 1) // BLOCK
     for block in range(count):
@@ -55,57 +67,52 @@ def round_inputs(row: int, out: Pointer, x: Pointer, spare: Pointer, width: int)
             for i in range(width % BLOCK):
                 spare[row * BLOCK + i] = source[i]
             source = at(spare, row * BLOCK)
-        round_block(at(out, (row * count + block) * INPUT_BYTES), source)
+        round_block(out, row * count + block, source, is_4_bit)
 
 
-def four_products(b: Any, weights: Any, inputs: Any, bits: int) -> Any:
-    """Each of 8 rows' four weights times four inputs, summed. `as_words` finishes the sum."""
-    halves, octets = Emitter(b, 2 * GROUP), Emitter(b, 4 * GROUP)
-    if "avx2" not in FEATURES:
-        products = b.mul(*(b.sext(v, octets.vector(I16)) for v in (weights, inputs)))
-        pairs = b.add(*(halves.pick(products, list(range(i, 4 * GROUP, 2))) for i in (0, 1)))
-    else:
-        if bits == 8:  # the instruction wants one side unsigned, so the inputs take its signs
-            sign = "llvm.x86.avx2.psign.b"
-            weights, inputs = (octets.call(sign, v.type, v, weights) for v in (weights, inputs))
-        pairs = halves.call("llvm.x86.avx2.pmadd.ub.sw", halves.vector(I16), weights, inputs)
-    return as_words(b, pairs) if bits == 8 else pairs  # a whole 4-bit block's sums fit 16 bits
+def weight_codes(b: Any, block: Any, step: int, bits: int) -> Any:
+    """For each of 8 rows, the codes that meet word `step` of the input, at that word's width."""
+    if bits == 4:
+        e = Emitter(b, 4 * GROUP)
+        packed = e.read(e.address(block, HEADER_BYTES + BLOCK * (step % 4)), I8)
+        return b.and_(b.lshr(packed, e.constant(I8, step // 4 * 4)), e.constant(I8, 15))
+    e = Emitter(b, 2 * GROUP)
+    packed = e.read(e.address(block, HEADER_BYTES + BLOCK * (step // 2)), I16)
+    return b.ashr(b.shl(packed, e.constant(I16, 0 if step % 2 else 8)), e.constant(I16, 8))
 
 
-def as_words(b: Any, sums: Any) -> Any:
-    """Adds neighbouring 16-bit sums, which gives one 32-bit sum for each row."""
-    e = Emitter(b, GROUP)
-    if sums.type.element == I32:
-        return sums
+def paired_products(b: Any, left: Any, right: Any) -> Any:
+    """Multiplies lane by lane and adds neighbours, into integers of twice the width."""
+    count, is_bytes = left.type.count, left.type.element == I8
+    e, wide = Emitter(b, count // 2), I16 if is_bytes else I32
     if "avx2" in FEATURES:
-        return e.call("llvm.x86.avx2.pmadd.wd", e.vector(I32), sums, sums.type([1] * 2 * GROUP))
-    return b.add(
-        *(b.sext(e.pick(sums, list(range(i, 2 * GROUP, 2))), e.vector(I32)) for i in (0, 1))
-    )
+        return e.call(
+            f"llvm.x86.avx2.pmadd.{'ub.sw' if is_bytes else 'wd'}", e.vector(wide), left, right
+        )
+    products = b.mul(*(b.sext(side, Emitter(b, count).vector(wide)) for side in (left, right)))
+    return b.add(*(e.pick(products, list(range(first, count, 2))) for first in (0, 1)))
 
 
 def add_blocks(
     b: Any, stored: list[Any], inputs: list[Any], sums: list[list[Any]], bits: int
 ) -> None:
     """Adds the product of each stored block and each input block to its sum."""
-    e, octets = Emitter(b, GROUP), Emitter(b, 4 * GROUP)
+    e = Emitter(b, GROUP)
 
     def everywhere(pointer: Any, offset: int, kind: Any) -> Any:
         return e.splat(b.load(b.bitcast(e.address(pointer, offset), kind.as_pointer()), align=1))
 
     dots: dict[tuple[int, int], Any] = {}
-    for step in range(BLOCK // 4):
-        codes = [
-            octets.read(e.address(s, HEADER_BYTES + BLOCK * (step % bits)), I8) for s in stored
-        ]
-        if bits == 4:
-            codes = [b.lshr(code, octets.constant(I8, step // 4 * 4)) for code in codes]
-            codes = [b.and_(code, octets.constant(I8, 15)) for code in codes]
+    for step in range(2 * bits):
+        codes = [weight_codes(b, block, step, bits) for block in stored]
         for m, row in enumerate(inputs):
-            four = b.bitcast(everywhere(row, 8 + 4 * step, I32), codes[0].type)
+            word = b.bitcast(everywhere(row, 8 + 4 * step, I32), codes[0].type)
             for g, weights in enumerate(codes):
-                term = four_products(b, weights, four, bits)
+                term = paired_products(b, weights, word)
                 dots[g, m] = b.add(dots[g, m], term) if step else term
+    if bits == 4:  # a whole block's sums fit 16 bits, so they are widened only now
+        ones = Emitter(b, 2 * GROUP).constant(I16, 1)
+        dots = {key: paired_products(b, pairs, ones) for key, pairs in dots.items()}
     for g, block in enumerate(stored):
         headers = e.read(block, I16)
         quarters = b.zext(b.and_(headers, e.constant(I16, ZERO_MASK)), e.vector(I32))
@@ -114,7 +121,7 @@ def add_blocks(
             b.and_(headers, e.constant(I16, ~ZERO_MASK)) if bits == 4 else headers, FLOAT16
         )
         for m, row in enumerate(inputs):
-            dot = b.fmul(b.sitofp(as_words(b, dots[g, m]), e.vector(F32)), everywhere(row, 0, F32))
+            dot = b.fmul(b.sitofp(dots[g, m], e.vector(F32)), everywhere(row, 0, F32))
             dot = e.multiply_add(shift, everywhere(row, 4, F32), dot) if bits == 4 else dot
             e.accumulate(sums[g][m], scale, dot)
 
@@ -123,7 +130,7 @@ def add_blocks(
 def dot_groups(b: Any, kinds: Any, *args: Any) -> None:
     """Up to MOST_ROWS rounded inputs times the first `count` rows at `weight`."""
     out, out_stride, x, rows, weight, count, blocks, _ = args
-    e, bits = Emitter(b, GROUP), 8 if kinds[-1] == types.none else 4
+    e, bits = Emitter(b, GROUP), bits_meant(kinds[-1])
     groups = b.sdiv(b.add(count, I64(GROUP - 1)), I64(GROUP))
 
     def find(start: Any, row: Any, block: Any, size: int) -> Any:
@@ -133,7 +140,9 @@ def dot_groups(b: Any, kinds: Any, *args: Any) -> None:
         sums = [[e.accumulator() for _ in range(x_rows)] for _ in own]
         with e.loop(I64(0), blocks, 1) as block:
             stored = [find(weight, group, block, HEADER_BYTES + BLOCK * bits) for group in own]
-            inputs = [find(x, I64(m), block, INPUT_BYTES) for m in range(x_rows)]
+            inputs = [find(x, I64(m), block, INPUT_BYTES[bits]) for m in range(x_rows)]
+            for start in stored if x_rows <= 2 else ():
+                e.prefetch(start, HEADER_BYTES + BLOCK * bits)
             add_blocks(b, stored, inputs, sums, bits)
         for group, slots in zip(own, sums, strict=True):
             first = b.mul(group, I64(GROUP))
@@ -159,14 +168,15 @@ def quantized_linear(
     span: int,
     is_4_bit: Any,
     group_bytes: int,
+    input_bytes: int,
 ) -> None:
-    """A task is `span` of the weight's rows. `is_4_bit` is None for 8 bits."""
+    """A task is `span` of the weight's rows."""
     first = task * span
     weight, count = at(weight, first // GROUP * group_bytes), min(span, outputs - first)
     passes = (rows + MOST_ROWS - 1) // MOST_ROWS
     for turn in range(passes):
         row, stop = rows * turn // passes, rows * (turn + 1) // passes
-        target, source = at(out, row * outputs + first), at(x, row * blocks * INPUT_BYTES)
+        target, source = at(out, row * outputs + first), at(x, row * input_bytes)
         dot_groups(target, outputs, source, stop - row, weight, count, blocks, is_4_bit)
 
 

@@ -166,7 +166,7 @@ def check_backend(config: BaichuanConfig, name: str | None) -> None:
 
 
 class BaichuanModel(BaichuanPreTrainedModel):
-    """The decoder: token ids in, one hidden state for each token out."""
+    """The decoder: a hidden state for each token. `cache` is another name for `past_key_values`."""
 
     def __init__(self, config: BaichuanConfig) -> None:
         config.check()
@@ -178,6 +178,8 @@ class BaichuanModel(BaichuanPreTrainedModel):
         self.norm = BaichuanRMSNorm(config)
         self.gradient_checkpointing = False
         self.post_init()
+        if config.num_key_value_heads != config.num_attention_heads:  # `W_pack` has no equal thirds
+            self._tp_plan: dict = {k: v for k, v in self._tp_plan.items() if "self_attn" not in k}
 
     @merge_with_config_defaults
     @capture_outputs
@@ -189,13 +191,14 @@ class BaichuanModel(BaichuanPreTrainedModel):
         past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`.")
         hidden_states = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
 
-        past = take_cache(past_key_values, kwargs)
+        past = take_cache(past_key_values, cache, kwargs)
         recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if past is not None and recomputes:
             raise ValueError("Gradient checkpointing would write to the cache twice.")
@@ -263,6 +266,7 @@ class BaichuanForCausalLM(NormHeadMixin, BaichuanPreTrainedModel, BaichuanGenera
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """`labels` are unshifted, with -100 where no loss is wanted, as for any causal model."""
@@ -273,6 +277,7 @@ class BaichuanForCausalLM(NormHeadMixin, BaichuanPreTrainedModel, BaichuanGenera
             past_key_values=past_key_values,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
+            cache=cache,
             **kwargs | {"return_dict": True},
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
@@ -307,10 +312,13 @@ class BaichuanForSequenceClassification(BaichuanPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutputWithPast:
         inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds)
-        decoded = self.model(*inputs, use_cache=use_cache, **kwargs | {"return_dict": True})
+        decoded = self.model(
+            *inputs, use_cache=use_cache, cache=cache, **kwargs | {"return_dict": True}
+        )
         scores = self.score(decoded.last_hidden_state)
 
         batch, tokens, _ = scores.shape

@@ -17,6 +17,8 @@ from .ops import append, gated_silu, normalized_linear, rms_norm, rotate
 
 MAX_BATCH = 64
 STORED = (*FLOATS, torch.uint8)
+VIEWS = {"__getitem__", "split", "transpose", "unflatten", "view"}
+QUERIES = {"__get__", "__len__", "data_ptr", "is_inference", "numel", "size", "stride"}
 
 
 class NotRecordable(Exception):
@@ -25,23 +27,6 @@ class NotRecordable(Exception):
 
 class Recorder(Swap):
     """Notes operations on a tape instead of computing them."""
-
-    HARMLESS = frozenset(
-        [
-            "__get__",
-            "__getitem__",
-            "__len__",
-            "data_ptr",
-            "is_inference",
-            "numel",
-            "size",
-            "split",
-            "stride",
-            "transpose",
-            "unflatten",
-            "view",
-        ]
-    )
 
     def __init__(self, tape: Any) -> None:
         swaps: dict[Callable, Callable] = {
@@ -60,7 +45,7 @@ class Recorder(Swap):
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func not in self.swaps and func.__name__ not in self.HARMLESS:
+        if func not in self.swaps and func.__name__ not in VIEWS | QUERIES:
             raise NotRecordable(func.__name__)
         return self.swaps.get(func, func)(*args, **kwargs or {})
 

@@ -24,6 +24,7 @@ IS_ARM = codegen.ll.get_process_triple().startswith(("aarch64", "arm64"))
 IS_X86 = codegen.ll.get_process_triple().startswith("x86_64")
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 REGISTERS = 32 if IS_ARM or LANES == 16 else 16
+CACHE_LINE, LEAD_BYTES = 64, 1024
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 BFLOAT16, FLOAT16 = types.uint16, types.int16
@@ -116,6 +117,13 @@ class Emitter:
         with self.loop(I64(0), gap, 1) as first:
             rows = (b.add(first, b.mul(gap, I64(way))) for way in range(ways))
             yield [b.select(b.icmp_signed("<", row, last), row, last) for row in rows]
+
+    def prefetch(self, pointer: ir.Value, size: int) -> None:
+        """Asks for the `size` bytes that a stream, now at `pointer`, will soon reach."""
+        start = self.b.bitcast(pointer, I8.as_pointer())
+        for offset in range(LEAD_BYTES, LEAD_BYTES + size, CACHE_LINE):
+            line = self.address(start, offset)
+            self.call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
     def write_first(self, pointer: ir.Value, value: ir.Value, count: ir.Value) -> None:
         """Writes no more than `count` lanes."""

@@ -84,10 +84,11 @@ class Tape:
 
     def quantized_linear(self, out: Tensor, x: Tensor, rows: int | Live, blocks: Tensor) -> None:
         width, outputs, count = x.shape[-1], out.shape[-1], blocks.shape[1]
-        rounded = blocks.new_empty(x.numel() // width, count, INPUT_BYTES)
-        self.note(round_inputs, rows, rounded, x, x.new_zeros(len(rounded), BLOCK), width)
+        rounded = blocks.new_empty(x.numel() // width, count, INPUT_BYTES[bits_of(blocks)])
+        spare, is_4_bit = x.new_zeros(len(rounded), BLOCK), 1 if bits_of(blocks) == 4 else None
+        self.note(round_inputs, rows, rounded, x, spare, width, is_4_bit)
         tasks, span = divide(outputs, blocks.nbytes, multiple=4 * GROUP)
-        sizes = (rows, outputs, count, span, 1 if bits_of(blocks) == 4 else None, blocks.stride(0))
+        sizes = (rows, outputs, count, span, is_4_bit, blocks.stride(0), rounded.stride(0))
         self.note(quantized_linear, tasks, out, rounded, blocks, *sizes)
 
     def search_headers(self, headers: Tensor, *tensors: Tensor) -> None:

@@ -41,6 +41,7 @@ def fetch():
     with tarfile.open(fileobj=data) as archive:
         tests = [member for member in archive if member.name.startswith(f"{FOLDER.name}/tests/")]
         archive.extractall(FOLDER.parent, tests, filter="data")
+    (FOLDER / "tests" / "__init__.py").touch()
     (FOLDER / "tests" / "fixtures").mkdir()
     (FOLDER / "tests" / "fixtures" / "sample_text.txt").write_text(
         "A river runs north.\n河水向北流。\n" * 20

@@ -115,9 +115,10 @@ def test_quantized_linear(rows, outputs, width, bits):
     )
     x[0] = x[0].sign()  # the largest sums that the integers must hold
     parts = F.pad(x, (0, -width % 32)).unflatten(1, (-1, 32)).double()
-    step = parts.abs().amax(-1, keepdim=True) / 127
-    rounded = ((parts / step).round() * step).flatten(1)[:, :width]
-    assert_close(ran(tape, tape.linear(x, weight)), rounded @ weight[:].double().T)
+    step = parts.abs().amax(-1, keepdim=True) / {4: 127, 8: 32767}[bits]
+    codes = (parts / step).round()
+    x = (codes * step).flatten(1)[:, :width].float()  # inputs that rounding leaves whole
+    assert_close(ran(tape, tape.linear(x, weight)), x.double() @ weight[:].double().T)
     assert_close(weight[:], normal(outputs, width), 0.6 if bits == 4 else 0.02)
 
 

@@ -82,7 +82,7 @@ def share_of_bandwidth(size: str, layers: int) -> None:
         ours = Transformers(BaichuanForCausalLM.from_pretrained(wide_folder(size, layers)))
         ours.decode(steps=2)
         prompt, memory = ours.prompt(64), peak()
-    pairs = [(ours.decode(), memory_bandwidth()) for _ in range(3)]
+    pairs = [(ours.decode(steps=8), memory_bandwidth()) for _ in range(5)]
     rate, limit = map(statistics.median, zip(*pairs, strict=True))
     read, weights = rate * bytes_per_token(ours.model), ours.model.get_memory_footprint()
     sizes = (read / 1e9, limit / 1e9, f"{read / limit:.0%}", weights / 1e9, memory / 1e9)

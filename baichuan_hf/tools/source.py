@@ -113,7 +113,7 @@ class Source:
                 self.config.tie_word_embeddings = False
 
     def matrices(self) -> list[tuple[str, Any]]:
-        """Each module's name with its weight, which is a `QuantizedMatrix` where it is quantized."""
+        """Each module's name and weight. Quantized weights read as a `QuantizedMatrix`."""
         skeleton, pairs = self.skeleton(), []
         for key, weight in self.weights.items():
             name, _, kind = key.rpartition(".")
