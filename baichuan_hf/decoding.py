@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from .cache import GROWTH_STEP, BaichuanCache
-from .replay import Replay
+from .replay import start_steps
 from .sampling import best, draw
 from .speculation import Drafter
 
@@ -112,8 +112,8 @@ def run_replays(
     guesses = getattr(config, "max_draft_tokens", MAX_DRAFT_TOKENS) if len(position) == 1 else 0
     if type(guesses) is not int or guesses < 0:
         raise ValueError(f"max_draft_tokens must be a whole number from 0 up, not {guesses!r}.")
-    step = Replay(model, cache, mask, position, width=guesses + 1)
-    drafter = Drafter(choices.ids[0].tolist()) if guesses else None
+    step = start_steps(model, cache, mask, position, width=guesses + 1)
+    drafter = Drafter(choices.ids[0].tolist()) if step.width > 1 else None
     try:
         while not choices.is_over:
             if drafter is None:
@@ -127,7 +127,7 @@ def run_replays(
         step.finish()
 
 
-def speculate(step: Replay, choices: Choices, drafter: Drafter, limit: int) -> None:
+def speculate(step: Any, choices: Choices, drafter: Drafter, limit: int) -> None:
     """One pass over the last token and a draft.
 
     Every token is chosen as if there were no draft. Where it equals the guess, the next token's

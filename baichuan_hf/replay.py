@@ -3,6 +3,7 @@
 This is to the CPU what a CUDA graph is to a GPU. The model stays defined in one place.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -21,16 +22,12 @@ VIEWS = {"__getitem__", "split", "transpose", "unflatten", "view"}
 QUERIES = {"__get__", "__len__", "data_ptr", "is_inference", "numel", "size", "stride"}
 
 
-class NotRecordable(Exception):
-    """The model does something that has no kernel."""
-
-
 class Recorder(Swap):
-    """Notes operations on a tape instead of computing them."""
+    """Notes operations on a tape instead of computing them. Refuses any that has no kernel."""
 
     def __init__(self, tape: Any) -> None:
         swaps: dict[Callable, Callable] = {
-            F.linear: lambda x, weight, bias: tape.linear(x, weight),
+            F.linear: lambda x, weight, bias=None: tape.linear(x, weight),
             normalized_linear: lambda x, weight: tape.linear(x, weight, normalize=True),
             Tensor.add: tape.add,
             Tensor.reshape: Tensor.view,
@@ -45,13 +42,16 @@ class Recorder(Swap):
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if kwargs and func in self.swaps:
+            raise NotImplementedError(f"{func.__name__} with options")
         if func not in self.swaps and func.__name__ not in VIEWS | QUERIES:
-            raise NotRecordable(func.__name__)
+            raise NotImplementedError(func.__name__)
         return self.swaps.get(func, func)(*args, **kwargs or {})
 
 
 def is_self_contained(model: Any, device: torch.device) -> bool:
     """False if anything (a hook, an adapter, offloading, a subclass) could tell a replay apart."""
+    layers = model.config.num_hidden_layers
     return (
         all(
             type(w) is nn.Parameter
@@ -61,6 +61,7 @@ def is_self_contained(model: Any, device: torch.device) -> bool:
             for w in model.parameters()
         )
         and all(is_untouched(m) and m._parameters.get("bias") is None for m in model.modules())
+        and [layer.self_attn.layer_idx for layer in model.model.layers] == list(range(layers))
         and model.config._attn_implementation == "sdpa"
         and not (model.config.output_attentions or model.config.output_hidden_states)
         and not (model.training and model.model.gradient_checkpointing)
@@ -92,6 +93,7 @@ class Replay:
         self.length = cache.get_seq_length()
         self.lag = self.length - positions.view(-1, 1)
         self.room = 0
+        self.record()
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """The logits are valid until the next call. `keep` says how many tokens join the cache."""
@@ -140,3 +142,36 @@ class Replay:
                 self.logits = self.model.lm_head(decoder.run_layers(self.hidden, scope, self.cache))
         finally:
             self.finish()
+
+
+class PlainStep:
+    """`Replay`'s interface, for the devices and models that it does not cover."""
+
+    width = 1
+
+    def __init__(
+        self, model: Any, cache: BaichuanCache, mask: Tensor | None, positions: Tensor
+    ) -> None:
+        self.model, self.cache, self.mask, self.positions = model, cache, mask, positions
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        self.mask = None if self.mask is None else F.pad(self.mask, (0, 1), value=1)
+        inputs = (
+            x if x is None else x.to(self.model.device) for x in (tokens, self.mask, self.positions)
+        )
+        return self.model(*inputs, self.cache, return_dict=True).logits.cpu()
+
+    def keep(self, count: int) -> None:
+        self.positions = self.positions + count
+
+    def finish(self) -> None:
+        pass
+
+
+def start_steps(
+    model: Any, cache: BaichuanCache, mask: Tensor | None, positions: Tensor, width: int
+) -> Replay | PlainStep:
+    if can_replay(model, len(positions)):
+        with contextlib.suppress(NotImplementedError):
+            return Replay(model, cache, mask, positions, width)
+    return PlainStep(model, cache, mask, positions)

@@ -98,6 +98,8 @@ class Tape:
         return self.by_row(rms_norm, x, weight, x.new_tensor(eps))
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
+        if not isinstance(b, Tensor) or (a.shape, a.dtype) != (b.shape, b.dtype):
+            raise NotImplementedError("add with broadcasting")
         return self.by_row(add, a, b)
 
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:

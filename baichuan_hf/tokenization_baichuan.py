@@ -1,6 +1,7 @@
 """Baichuan's SentencePiece model on the tokenizers library, and its chat format."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -176,7 +177,12 @@ class BaichuanTokenizer(TokenizersBackend):
             # The published files mark `</s>` as a single word, which "text</s>" would then miss.
             if not (token.content in known and token.single_word):
                 tokens.append(token)
+        vars(self).pop("_controls", None)
         return super()._add_tokens(tokens, special_tokens)
+
+    @functools.cached_property
+    def _controls(self) -> list[str]:
+        return control_tokens(self)
 
     def _distinct(self, text: Any) -> Any:
         """Keeps a text that is exactly one user-defined piece from passing for the piece itself."""
@@ -202,7 +208,7 @@ class BaichuanTokenizer(TokenizersBackend):
     def _escaped(self, messages: Any) -> list[Any]:
         if not all(isinstance(message, dict) for message in messages):
             return messages
-        safe = escaped(messages, control_tokens(self))
+        safe = escaped(messages, self._controls)
         if self._adds_space:
             safe = [{**m, "content": self._distinct(m.get("content"))} for m in safe]
         return safe

@@ -257,6 +257,13 @@ def test_hooks_see_every_step(passes):
     assert (shapes, passes) == ([9, 1, 1, 1], [])
 
 
+def test_model_with_a_part_that_has_no_kernel(passes):
+    model, ids = tiny_model(eos_token_id=None), random_ids(1, 9)
+    model.model.layers[1].post_attention_layernorm = torch.nn.LayerNorm(48, bias=False)
+    assert model.generate(ids, max_new_tokens=9).equal(greedy_by_hand(model, ids, 9))
+    assert not passes
+
+
 def test_fast_path_survives_asking_for_hidden_states(passes):
     model = tiny_model()
     model(random_ids(1, 3), output_hidden_states=True)

@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from ..cache import BaichuanCache
 from ..decoding import MAX_DRAFT_TOKENS, prefill, speculate
-from ..replay import Replay, can_replay
+from ..replay import start_steps
 from ..speculation import Drafter
 from .jobs import Job
 
@@ -25,24 +24,6 @@ PROMPT_CHUNK = 128  # between chunks, the running jobs get a step
 
 class QueueFull(Exception):
     pass
-
-
-class PlainStep:
-    """`Replay`'s interface, for the devices and models that it does not cover."""
-
-    def __init__(self, model: Any, cache: BaichuanCache, mask: Tensor, positions: Tensor) -> None:
-        self.model, self.cache, self.mask, self.positions = model, cache, mask, positions[:, None]
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        self.mask = F.pad(self.mask, (0, 1), value=True)
-        inputs = (x.to(self.model.device) for x in (tokens, self.mask, self.positions))
-        return self.model(*inputs, self.cache).logits.cpu()
-
-    def keep(self, count: int) -> None:
-        self.positions = self.positions + count
-
-    def finish(self) -> None:
-        pass
 
 
 class Member:
@@ -158,12 +139,9 @@ class Batcher:
             member.cache, member.row = cache, row
 
         mask = torch.arange(longest) >= longest - lengths[:, None]
-        if not can_replay(self.model, len(members)):
-            self.step = PlainStep(self.model, cache, mask, lengths)
-        elif len(members) > 1:
-            self.step = Replay(self.model, cache, mask, lengths, width=1)
-        else:
-            self.step = Replay(self.model, cache, mask, lengths, width=MAX_DRAFT_TOKENS + 1)
+        width = MAX_DRAFT_TOKENS + 1 if len(members) == 1 else 1
+        self.step = start_steps(self.model, cache, mask, lengths[:, None], width)
+        if self.step.width > 1:
             self.drafter = Drafter(members[0].choices.ids[0].tolist())
 
     def advance(self) -> None:
