@@ -177,7 +177,7 @@ class BaichuanTokenizer(TokenizersBackend):
             # The published files mark `</s>` as a single word, which "text</s>" would then miss.
             if not (token.content in known and token.single_word):
                 tokens.append(token)
-        vars(self).pop("_controls", None)
+        self.__dict__.pop("_controls", None)
         return super()._add_tokens(tokens, special_tokens)
 
     @functools.cached_property
