@@ -206,11 +206,11 @@ def search_headers(
     for place in range(row * blocks, (row + 1) * blocks):
         values, weights = at(x, place * BLOCK), at(importance, place % blocks * BLOCK)
         start, least = headers[place], np.inf
-        for index in range(max(1, start - 3), start + 3):
+        for index in range(max(1, start - 5), start + 3):
             scale = scales[index]
             inverse = np.float32(1) / scale
             centred = int(30.5 - 4 * middles[place] * inverse)
-            for nudge in range(-2, 3):
+            for nudge in range(-3, 4):
                 quarters = min(max(centred + nudge, 0), ZERO_MASK)
                 error = (
                     rounding_error(values, weights, inverse, np.float32(quarters / 4)) * scale**2

@@ -32,11 +32,15 @@ def importance(name: str, read: Reader, config: Any) -> Tensor | None:
     """Each input's expected square, as far as the weights alone tell. No data is needed."""
     layer, _, part = name.partition(".mlp." if ".mlp." in name else ".self_attn.")
 
-    def output_power(matrix: str, norm: str) -> Tensor:
-        gain = read(f"{layer}.{norm}_layernorm.weight").float().square()
-        rows = read(f"{layer}.{matrix}.weight").split(ROWS_AT_ONCE)
-        return torch.cat([part.float().square() @ gain for part in rows]).cpu()
+    def gain(norm: str) -> Tensor:
+        return read(f"{layer}.{norm}_layernorm.weight").float().square()
 
+    def output_power(matrix: str, norm: str) -> Tensor:
+        rows, inputs = read(f"{layer}.{matrix}.weight").split(ROWS_AT_ONCE), gain(norm)
+        return torch.cat([part.float().square() @ inputs for part in rows]).cpu()
+
+    if part in ("W_pack", "gate_proj", "up_proj"):
+        return gain("input" if part == "W_pack" else "post_attention").cpu()
     if part == "down_proj":
         gate, up = (output_power(f"mlp.{x}_proj", "post_attention") for x in ("gate", "up"))
         return gate * up
