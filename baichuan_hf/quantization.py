@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .blocks import QuantizedMatrix, bits_of, pick_rows, stored_shape
 from .fast_path import FEW_ROWS, is_gpu_path, needs_grad
 from .head import NormHead
-from .rounding import is_sensitive, quantize_matrix
+from .rounding import Rounder, is_sensitive
 from .shards import LazyWeight
 
 METHOD, FORMAT_VERSION = "baichuan", 1
@@ -137,6 +137,7 @@ def hollow_out(model: Any, settings: BaichuanQuantizationConfig) -> None:
 def quantized_on_reading(weights: dict[str, Any], model: Any) -> dict[str, Any]:
     """Turns a float checkpoint's state dict into the one that a hollowed-out `model` needs."""
     config, result = model.config, dict(weights)
+    rounder = Rounder(lambda name: weights[name][...], config)
     for name, module in matrices(model):
         name = f"model.{name}" if f"model.{name}.weight" in weights else name
         found = result.pop(f"{name}.weight", None)
@@ -147,8 +148,7 @@ def quantized_on_reading(weights: dict[str, Any], model: Any) -> dict[str, Any]:
                 f"The weights do not fit the config: {name}.weight is {list(found.shape)} in the"
                 f" files, where the config needs {list(module.matrix_shape)}."
             )
-        bits = bits_of(module.blocks)
-        read = functools.partial(quantize_matrix, name, lambda n: weights[n][...], config, bits)
+        read = functools.partial(rounder, name, bits_of(module.blocks))
         result[f"{name}.blocks"] = LazyWeight(module.blocks.shape, torch.uint8, read)
     return result
 
@@ -181,7 +181,8 @@ def quantize_model(model: Any, bits: int) -> None:
     if any(weight.is_meta for weight in weights.values()):
         raise ValueError("An offloaded model is quantized as it loads: pass quantization_config.")
     plan = tqdm(settings.plan(model).items(), "Quantizing", unit="matrix", disable=None)
-    blocks = {name: quantize_matrix(name, weights.__getitem__, model.config, n) for name, n in plan}
+    rounder = Rounder(weights.__getitem__, model.config)
+    blocks = {name: rounder(name, own_bits) for name, own_bits in plan}
     weights.clear()
     install(model, blocks)
     model.hf_quantizer = BaichuanQuantizer(settings, pre_quantized=False)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from baichuan_hf import gpu_operations, graph
 from baichuan_hf.attention import Scope, eager_attention
 from baichuan_hf.blocks import QuantizedMatrix
-from baichuan_hf.rounding import quantize_matrix
+from baichuan_hf.rounding import Rounder
 
 from .helpers import assert_close, random_ids, tiny_model
 from .test_kernels import normal
@@ -41,7 +41,7 @@ def test_triton_product(rows, outputs, width, bits):
     from baichuan_hf.kernels_triton import quantized_product
 
     blocks, x = (
-        quantize_matrix("matrix", lambda _: normal(outputs, width), None, bits),
+        Rounder(lambda _: normal(outputs, width), None)("matrix", bits),
         normal(rows, width),
     )
     x = x.flip(1)  # else it may equal the weight, and their product outgrow float32's precision

@@ -12,7 +12,7 @@ from baichuan_hf import ops
 from baichuan_hf.attention import Scope, eager_attention
 from baichuan_hf.blocks import QuantizedMatrix
 from baichuan_hf.products import TiledLinear, tiled_product
-from baichuan_hf.rounding import quantize_matrix
+from baichuan_hf.rounding import Rounder
 from baichuan_hf.tape import Tape
 
 from .helpers import ROOT, assert_close, run_python
@@ -107,7 +107,7 @@ def test_attention(counts, tokens, offset, head_dim, dtype, data):
 
 @given(st.integers(1, 20) | st.just(131), st.integers(1, 130), WIDTHS, st.sampled_from([4, 8]))
 def test_quantized_linear(rows, outputs, width, bits):
-    blocks = quantize_matrix("matrix", lambda _: normal(outputs, width), None, bits)
+    blocks = Rounder(lambda _: normal(outputs, width), None)("matrix", bits)
     weight, x, tape = (
         QuantizedMatrix(blocks, (outputs, width), torch.float32),
         normal(rows, width),
@@ -126,7 +126,7 @@ def test_quantized_linear(rows, outputs, width, bits):
 def test_quantized_linear_at_the_extremes(bits):
     matrix = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 64)
     weight = QuantizedMatrix(
-        quantize_matrix("matrix", lambda _: matrix, None, bits), (3, 64), torch.float32
+        Rounder(lambda _: matrix, None)("matrix", bits), (3, 64), torch.float32
     )
     x, tape = torch.tensor([[1.0], [-1.0], [0.0], [1.0]]).repeat(1, 64), Tape()
     x[3, 5] = torch.nan
