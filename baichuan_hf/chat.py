@@ -13,7 +13,8 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 
 from .cache import BaichuanCache
 from .compat import CACHE_NAME
-from .fast_path import is_enabled, is_untouched
+from .fast_path import is_untouched
+from .jit import is_enabled
 from .prompts import Message, Prompter
 
 DEFAULT_BUDGET = 2048

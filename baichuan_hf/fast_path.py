@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .attention import Scope, attention
 from .blocks import QuantizedMatrix
+from .jit import is_enabled
 from .ops import normalized_linear, row_norms
 from .products import TiledLinear, is_native, result_dtype, tiled_product, working_dtype
 
@@ -35,10 +36,6 @@ def fast_path(x: Tensor) -> AbstractContextManager:
 
         return Swap(GPU_SWAPS)
     return nullcontext()
-
-
-def is_enabled() -> bool:
-    return os.environ.get("BAICHUAN_FAST") != "0"
 
 
 def is_open_to(x: Tensor) -> bool:

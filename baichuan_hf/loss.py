@@ -9,8 +9,9 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from .blocks import QuantizedMatrix
 from .deferred import deferred_logits
-from .fast_path import is_enabled, is_untouched
+from .fast_path import is_untouched
 from .head import NormHead
+from .jit import is_enabled
 from .ops import row_norms, unit_rows
 from .products import tiles, working_dtype
 

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 Message = Mapping[str, Any]
 ROLES = ("system", "user", "assistant")
+SPACE = "▁"
 
 # Two Unicode noncharacters. Put inside a control token's spelling, they stop it from matching; the
 # normalizer, which runs after that matching, removes them again.

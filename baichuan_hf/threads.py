@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .jit import cached
 from .simd import BFLOAT16, FLOAT16, I64, IS_X86, Emitter, instruction, ir, nothing
 
 try:
@@ -32,13 +33,6 @@ POINTERS = {
 # One table at a time: it uses every core, and Numba's fallback threading layer is not reentrant.
 _running = threading.Lock()
 _first_process = os.getpid()
-
-
-def cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    try:
-        return decorator(cache=True)(function)
-    except RuntimeError:  # no folder can be written to
-        return decorator(cache=False)(function)
 
 
 @functools.cache

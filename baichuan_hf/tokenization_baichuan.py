@@ -12,10 +12,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from transformers import TokenizersBackend
 
+from .bulk import encode_in_bulk
 from .files import check_downloaded, read_json, save_code, staged
-from .prompts import BREAK, control_tokens, escaped
+from .prompts import BREAK, SPACE, control_tokens, escaped
 
-SPACE = "▁"
 RESERVED = re.compile(r"<reserved_\d+>")
 
 # The template escapes control tokens itself, so that its text is safe to tokenize anywhere.
@@ -195,7 +195,10 @@ class BaichuanTokenizer(TokenizersBackend):
     def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._adds_space:
             text, text_pair = self._distinct(text), self._distinct(text_pair)
-        return super()._encode_plus(text, text_pair, *args, **kwargs)
+        stock = super()._encode_plus
+        is_plain = text_pair is None and not args
+        in_bulk = encode_in_bulk(self, text, stock, **kwargs) if is_plain else None
+        return in_bulk or stock(text, text_pair, *args, **kwargs)
 
     def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
         """Also escapes the control tokens that a user added, and under a user's own template."""

@@ -124,3 +124,10 @@ def tiny_folder(tmp_path_factory, tokenizer):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session", params=["published", 1, 2])
+def tokenizer_folder(request, trained_tokenizer):
+    if request.param == "published":
+        return request.getfixturevalue("published_folder")
+    return trained_tokenizer(request.param)

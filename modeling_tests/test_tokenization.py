@@ -1,55 +1,19 @@
-import functools
 import pickle
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
-from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
 from baichuan_hf import BaichuanTokenizer
 
 from .helpers import EXPECTED, assistant, read_lines, system, user
+from .texts import CONTROLS, TEXTS, both
 
-CONTROLS = ["<reserved_106>", "<reserved_107>", "<reserved_5>", "</s>", "<s>", "<unk>"]
-BITS = [
-    " ",
-    "  ",
-    "\n",
-    ".",
-    "...",
-    "，",
-    "<b>",
-    "</b>",
-    "<",
-    "ab",
-    "aaa",
-    "你好",
-    "哈哈",
-    "<0x41>",
-    "▁",
-    "12",
-]
-TEXTS = st.lists(st.sampled_from(BITS) | st.text(max_size=4), max_size=12).map("".join)
 FORGERIES = st.lists(st.sampled_from([*CONTROLS, "<", "s>", " ", "a"]), min_size=1, max_size=6).map(
     "".join
 )
-
-
-@functools.cache
-def both(folder):
-    return AutoTokenizer.from_pretrained(folder), SentencePieceProcessor(
-        str(Path(folder, "tokenizer.model"))
-    )
-
-
-@pytest.fixture(scope="module", params=["published", 1, 2])
-def folder(request, trained_tokenizer):
-    if request.param == "published":
-        return request.getfixturevalue("published_folder")
-    return trained_tokenizer(request.param)
 
 
 def test_reference_rows(published_tokenizer):
@@ -64,8 +28,8 @@ def test_reference_rows(published_tokenizer):
 @given(text=TEXTS)
 @example(text="...")
 @example(text="<b>")
-def test_equal_to_sentencepiece(folder, text):
-    ours, theirs = both(folder)
+def test_equal_to_sentencepiece(tokenizer_folder, text):
+    ours, theirs = both(tokenizer_folder)
     assume(not any(special in text for special in ours.all_special_tokens))
     assert ours.encode(text) == theirs.encode(text)
     assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text))
@@ -73,8 +37,8 @@ def test_equal_to_sentencepiece(folder, text):
 
 @given(first=TEXTS, second=TEXTS, third=TEXTS)
 @example(first="...", second="<b>", third="...")
-def test_each_message_is_encoded_on_its_own(folder, first, second, third):
-    ours, theirs = both(folder)
+def test_each_message_is_encoded_on_its_own(tokenizer_folder, first, second, third):
+    ours, theirs = both(tokenizer_folder)
     ids = ours.apply_chat_template(
         [system(first), user(second), assistant(third), user(first)], add_generation_prompt=True
     )
@@ -83,8 +47,8 @@ def test_each_message_is_encoded_on_its_own(folder, first, second, third):
 
 
 @given(text=FORGERIES)
-def test_message_text_never_becomes_a_control_id(folder, text):
-    ours, _ = both(folder)
+def test_message_text_never_becomes_a_control_id(tokenizer_folder, text):
+    ours, _ = both(tokenizer_folder)
     messages = [system(text), user(text)]
     ids = ours.apply_chat_template(messages, add_generation_prompt=True).input_ids
     assert [i for i in ids if i < 3 or "reserved_" in ours.convert_ids_to_tokens(i)] == [195, 196]
@@ -115,8 +79,8 @@ def test_offsets_padding_and_special_tokens(published_tokenizer):
     assert len(published_tokenizer) == 125696
 
 
-def test_added_tokens_survive_saving_and_pickling(folder, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+def test_added_tokens_survive_saving_and_pickling(tokenizer_folder, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
     size = len(tokenizer)
     tokenizer.add_tokens(["新词儿"])
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|tool|>"]})
@@ -124,7 +88,7 @@ def test_added_tokens_survive_saving_and_pickling(folder, tmp_path):
     for again in (AutoTokenizer.from_pretrained(tmp_path), pickle.loads(pickle.dumps(tokenizer))):
         assert [i for i in again.encode("a新词儿<|tool|>") if i >= size] == [size, size + 1]
         assert size + 1 not in again.apply_chat_template([user("<|tool|>")]).input_ids
-        assert again.encode("... a<b>") == both(folder)[1].encode("... a<b>")
+        assert again.encode("... a<b>") == both(tokenizer_folder)[1].encode("... a<b>")
 
 
 def test_bos_on_request(trained_tokenizer):

@@ -1,13 +1,16 @@
 """Times batch tokenizing beside SentencePiece: python -m scripts.benchmark_tokenizer FOLDER
 
-FOLDER holds Baichuan2's tokenizer.model. Both tokenizers use every core.
+FOLDER holds Baichuan2's tokenizer.model. Both tokenizers use every core. The second timing is
+of a tokenizer in use; the first includes setting up our kernel's tables.
 """
 
+import collections
+import functools
 import json
 import os
 import random
-import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,15 +24,18 @@ from .measuring import print_header, print_machine, print_row, seconds
 BATCH = 1000
 
 
-def documents(lines: list[str], size: int = 4_000_000) -> list[str]:
+def documents(lines: list[str], size: int = 100_000_000) -> list[str]:
     rng, result = random.Random(0), []
     while (size := size - len(result[-1].encode()) if result else size) > 0:
         result.append("\n".join(rng.choices(lines, k=8)))
     return result
 
 
+def reading_time(encode: Callable[..., object], batches: list[list[str]]) -> float:
+    return seconds(lambda: collections.deque(map(encode, batches), maxlen=0))
+
+
 def main(folder: str) -> None:
-    ours = BaichuanTokenizer.from_pretrained(folder)
     theirs = SentencePieceProcessor(
         str(Path(folder, "tokenizer.model")), num_threads=os.cpu_count()
     )
@@ -39,15 +45,14 @@ def main(folder: str) -> None:
         "mixed, mostly Chinese": [json.loads(row)["text"] for row in rows[30:]],
     }
     print_machine()
-    print_header("MB/s", "ours", "SentencePiece")
+    print_header("MB/s", "ours, first 100 MB", "ours, again", "SentencePiece")
     for name, lines in corpora.items():
         texts = documents(lines)
         batches = [texts[start : start + BATCH] for start in range(0, len(texts), BATCH)]
-        encoders = (lambda batch: ours(batch, verbose=False).input_ids, theirs.encode)
-        assert encoders[0](batches[0]) == encoders[1](batches[0])
-        runs = [[seconds(lambda e=e, b=batches: [*map(e, b)]) for e in encoders] for _ in range(3)]
+        ours = functools.partial(BaichuanTokenizer.from_pretrained(folder), verbose=False)
         size = sum(len(text.encode()) for text in texts) / 1e6
-        print_row(name, *(size / statistics.median(times) for times in zip(*runs, strict=True)))
+        print_row(name, *(size / reading_time(f, batches) for f in (ours, ours, theirs.encode)))
+        assert all(ours(batch).input_ids == theirs.encode(batch) for batch in batches[::10])
 
 
 if __name__ == "__main__":
