@@ -143,6 +143,8 @@ class Emitter:
         b, floats = self.b, self.vector(F32)
         if dtype == FLOAT16 and (IS_ARM or "f16c" in FEATURES):
             return b.fpext(b.bitcast(halves, self.vector(ir.HalfType())), floats)
+        if dtype == BFLOAT16 and self.lanes == LANES == 8:
+            return self.spread(halves)
         bits = b.shl(b.zext(halves, self.vector(I32)), self.constant(I32, 16))
         if dtype == BFLOAT16:
             return b.bitcast(bits, floats)
@@ -152,6 +154,19 @@ class Emitter:
         top = self.constant(I32, 0x0F800000)
         special = b.bitcast(b.or_(moved, self.constant(I32, 0x7F800000)), floats)
         return b.select(b.icmp_signed("==", b.and_(moved, top), top), special, finite)
+
+    def spread(self, halves: ir.Value) -> ir.Value:
+        """Moves 8 halves to the tops of words with one AVX2 shuffle, which spares the multipliers.
+
+        It is assembly because LLVM would widen and shift, or give the pattern a register.
+        """
+        codegen.ll.initialize_native_asmparser()
+        b, octets = self.b, ir.VectorType(I8, 32)
+        order = octets([i for half in range(0, 16, 2) for i in (-1, -1, half, half + 1)])
+        pattern = b.module.globals.get("spread") or cgutils.global_constant(b, "spread", order)
+        twice = self.pick(halves, [*range(8)] * 2)
+        signature = ir.FunctionType(self.vector(F32), [twice.type, pattern.type])
+        return b.asm(signature, "vpshufb ($2), $1, $0", "=x,x,r", [twice, pattern], False)
 
     def store(self, pointer: ir.Value, value: ir.Value, dtype: types.Type) -> None:
         """Writes float32 elements as any float type, rounding to the nearest even."""
