@@ -11,6 +11,7 @@ from .ops import overridable
 
 # Masks and biases are built for this many queries at a time, so memory grows in line with length.
 QUERY_BLOCK = 256
+MASKED = -1000  # an additive mask this low hides a key
 
 
 class Scope(NamedTuple):
@@ -69,6 +70,8 @@ def score_bias(scope: Scope, rows: slice, columns: slice, query: Tensor) -> Tens
     """`[batch or 1, heads or 1, rows, columns]`: what is added to those queries' scores."""
     keys = torch.arange(columns.start, columns.stop, device=query.device)
     own = torch.arange(rows.start, rows.stop, device=query.device) + scope.offset
+    if scope.mask is not None:
+        return masked_bias(scope.mask[:, :, rows, columns], keys, scope.slopes, query.dtype)
     visible = (keys <= own[:, None])[None]
     if scope.examples is not None:
         visible = visible & (scope.examples[:, None, columns] == scope.examples[:, own, None])
@@ -84,13 +87,17 @@ def score_bias(scope: Scope, rows: slice, columns: slice, query: Tensor) -> Tens
             places = scope.is_token.cumsum(-1)
             nearness = (places[:, None, columns] - places[:, own, None]).float()
     slopes = 1 if scope.slopes is None else scope.slopes.float()[:, None, None]
+    return (torch.where(visible, nearness, -torch.inf)[:, None] * slopes).to(query.dtype)
 
-    if scope.mask is None:
-        return (torch.where(visible, nearness, -torch.inf)[:, None] * slopes).to(query.dtype)
-    mask = scope.mask[:, :, rows, columns]
+
+def masked_bias(mask: Tensor, keys: Tensor, slopes: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """A 4D mask may put a query anywhere among the keys, so distances run from the last it sees."""
     if mask.dtype == torch.bool:
-        mask = torch.where(mask, 0, torch.finfo(query.dtype).min)
-    return (mask if scope.slopes is None else mask + nearness[:, None] * slopes).to(query.dtype)
+        mask = torch.where(mask, 0, torch.finfo(dtype).min)
+    if slopes is None:
+        return mask.to(dtype)
+    last = torch.where(mask > MASKED, keys, 0).amax(-1, keepdim=True)
+    return (mask + (keys - last).clamp_max(0) * slopes.float()[:, None, None]).to(dtype)
 
 
 def first_key(scope: Scope, row: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-ROWS_AT_ONCE = 512
+ROWS_AT_ONCE = 128  # larger scratch tensors leave holes in the heap, between the finished matrices
 Reader = Callable[[str], Tensor]
 
 

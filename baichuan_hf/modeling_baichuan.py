@@ -222,6 +222,8 @@ class BaichuanModel(BaichuanPreTrainedModel):
         """Works out, once for all layers, where the tokens are and what they may see."""
         backend, tokens = self.config._attn_implementation, hidden.shape[1]
         check_backend(self.config, backend)
+        # Continuous batching's paged cache has no length: its mask says which keys are whose.
+        past = past if hasattr(past, "get_seq_length") else None
         # Adding zero copies the counter of a static cache, which the first layer will advance.
         offset = 0 if past is None else past.get_seq_length() + 0
         if position_ids is None:

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import (
     AutoTokenizer,
+    ContinuousBatchingConfig,
+    GenerationConfig,
     LlamaForCausalLM,
     LogitsProcessorList,
     RepetitionPenaltyLogitsProcessor,
@@ -18,6 +20,7 @@ from transformers import (
 )
 
 from baichuan_hf import BaichuanCache, BaichuanForCausalLM
+from baichuan_hf.compat import CACHE_NAME
 from baichuan_hf.replay import Replay
 from baichuan_hf.sampling import shortlisted
 
@@ -78,6 +81,22 @@ def test_left_padded_batch(positions, path, cache):
     got = model.generate(ids, attention_mask=PADDED, max_new_tokens=12, cache_implementation=cache)
     for row, prompt, mask in zip(got, ids, PADDED.bool(), strict=True):
         assert row[-12:].equal(greedy_by_hand(model, prompt[mask][None], 12)[0, -12:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_transformers_continuous_batching(positions, dtype):
+    model = tiny_model(positions, dtype, eos_token_id=None)
+    prompts = [random_ids(length, seed=length).tolist() for length in (400, 9, 300, 3)]
+    config = GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=280)
+    try:
+        got = model.generate_batch(prompts, config, batching, progress_bar=False)
+    except ValueError as error:  # where Transformers needs a paged attention of its own for this
+        assert (positions, CACHE_NAME) == ("alibi", "past_key_values")
+        assert "would drop this model's ALiBi" in str(error)
+        return
+    want = [greedy_by_hand(model, torch.tensor([ids]), 6)[0, -6:].tolist() for ids in prompts]
+    assert [result.generated_tokens for result in got.values()] == want
 
 
 def test_beam_search_reorders_the_cache(positions, path):

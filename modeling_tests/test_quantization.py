@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+from pydoc_data.topics import topics
 
 import gguf
 import pytest
@@ -9,7 +10,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    TorchAoConfig,
+)
 
 from baichuan_hf import BaichuanForCausalLM, BaichuanQuantizationConfig
 from baichuan_hf.tools.cli import main
@@ -26,13 +33,13 @@ def bits(request):
 
 
 @torch.no_grad()
-def logits(model):
-    return model(IDS).logits
+def logits(model, ids=IDS):
+    return model(ids).logits
 
 
-def divergence(model, original):
+def divergence(model, original, ids=IDS):
     return F.kl_div(
-        *(logits(m).float().log_softmax(-1).flatten(0, 1) for m in (model, original)),
+        *(logits(m, ids).float().log_softmax(-1).flatten(0, 1) for m in (model, original)),
         log_target=True,
         reduction="batchmean",
     )
@@ -74,6 +81,20 @@ def test_4_bits_round_better_than_q4_0(seed, size):
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
     ours = model.quantize(4).model.layers[0].mlp.up_proj.weight[:]
     assert F.mse_loss(ours, weight) < 0.85 * F.mse_loss(theirs, weight)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_quality_on_a_trained_model(smol):
+    ids = AutoTokenizer.from_pretrained(smol)(topics["assignment"], return_tensors="pt").input_ids
+    ids, kind = ids[:, :512], gguf.GGMLQuantizationType.Q4_0
+    theirs = BaichuanForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    original = copy.deepcopy(theirs)
+    for weight in (w for w in theirs.model.layers.parameters() if w.ndim == 2):
+        weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+    eight, four = (divergence(copy.deepcopy(original).quantize(n), original, ids) for n in (8, 4))
+    assert eight < 0.005
+    assert four < 0.6 * divergence(theirs, original, ids)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -1,6 +1,6 @@
 """Continuous batching: jobs join and leave between steps, and share each pass over the weights.
 
-Transformers' own runs on a paged attention, which would drop ALiBi and bypass the CPU kernels.
+Transformers' own cannot replay steps or speculate, and its paged attentions would drop ALiBi.
 """
 
 import collections
