@@ -25,17 +25,23 @@ from .products import TiledLinear, is_native, result_dtype, tiled_product, worki
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FEW_ROWS = 16
+SMALL_PRODUCT = 1 << 20  # multiplications that torch finishes in the time it takes to call a kernel
 
 
-def fast_path(x: Tensor) -> AbstractContextManager:
-    """Operations in this context take their fastest form for tensors like `x`."""
+def fast_path(x: Tensor, outputs: float = math.inf) -> AbstractContextManager:
+    """Operations in this context take their fastest form, for `x` and matrices of that height."""
     if is_open_to(x):
-        return Swap(CPU_SWAPS)
+        return nullcontext() if is_small(x, outputs) else Swap(CPU_SWAPS)
     if is_gpu_path(x) and is_eager():
         from .gpu_operations import GPU_SWAPS
 
         return Swap(GPU_SWAPS)
     return nullcontext()
+
+
+def is_small(x: Tensor, outputs: float) -> bool:
+    """Never in training: torch's 16-bit backward pass is slow at any size."""
+    return not torch.is_grad_enabled() and x.numel() * outputs < SMALL_PRODUCT
 
 
 def is_open_to(x: Tensor) -> bool:
@@ -126,7 +132,7 @@ def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     is_quantized = isinstance(weight, QuantizedMatrix) and weight.is_cpu and bias is None
     if is_quantized and tape_class() and is_ordinary(x) and x.shape[-1:] == weight.shape[1:]:
         return TiledLinear.apply(x, weight, kernel_product)
-    if bias is not None or not are_factors(x, weight):
+    if bias is not None or is_small(x, weight.shape[0]) or not are_factors(x, weight):
         return F.linear(x, weight, bias)
     uses_kernel = kernel_takes(x, weight)
     if uses_kernel and not needs_grad(x, weight):

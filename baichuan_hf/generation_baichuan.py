@@ -26,6 +26,7 @@ from .replay import MAX_BATCH, can_replay, is_self_contained
 from .sampling import shortlisted
 
 REPLAYED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", CACHE_NAME}
+REPLAYED_INPUTS |= {"tokenizer"}  # it is for stop strings, but `generate` hands it on
 LOOP_HOOKS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 

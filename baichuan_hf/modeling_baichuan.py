@@ -122,7 +122,7 @@ class BaichuanDecoderLayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = BaichuanRMSNorm(config)
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
-        with fast_path(hidden_states):
+        with fast_path(hidden_states, outputs=hidden_states.shape[-1]):
             attended, _ = self.self_attn(self.input_layernorm(hidden_states), **kwargs)
             hidden_states = hidden_states + attended
             return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))

@@ -12,7 +12,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .blocks import QuantizedMatrix, bits_of, pick_rows, stored_shape
-from .fast_path import FEW_ROWS, is_gpu_path, needs_grad
+from .fast_path import FEW_ROWS, fast_path, is_gpu_path, needs_grad
 from .head import NormHead
 from .rounding import Rounder, is_sensitive
 from .shards import LazyWeight
@@ -90,7 +90,8 @@ class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[override]
             from .kernels_triton import quantized_product
 
             return quantized_product(x, self.blocks, self.out_features)
-        return super().forward(x)
+        with fast_path(x):  # a small layer leaves it closed, but decoding weights is never cheap
+            return super().forward(x)
 
 
 class QuantizedEmbedding(Quantized, nn.Embedding):  # type: ignore[override]

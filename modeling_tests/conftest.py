@@ -10,11 +10,15 @@ from huggingface_hub import snapshot_download
 from hypothesis import settings
 from transformers import AutoTokenizer
 
+from baichuan_hf import fast_path
+
 from .helpers import PUBLISHED, SMOL, tiny_model
 from .reference import checkpoints
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# The tests' models are so small that they would otherwise leave their products to torch.
+USUAL_SMALL_PRODUCT, fast_path.SMALL_PRODUCT = fast_path.SMALL_PRODUCT, 0
 
 
 def pytest_collection_modifyitems(items):

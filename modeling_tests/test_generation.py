@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 from transformers import (
     AutoTokenizer,
@@ -17,13 +18,15 @@ from transformers import (
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
+    pipeline,
 )
 
-from baichuan_hf import BaichuanCache, BaichuanForCausalLM
+from baichuan_hf import BaichuanCache, BaichuanForCausalLM, fast_path
 from baichuan_hf.compat import CACHE_NAME
 from baichuan_hf.replay import Replay
 from baichuan_hf.sampling import shortlisted
 
+from .conftest import USUAL_SMALL_PRODUCT
 from .helpers import assert_close, random_ids, run_python, tiny_model, user
 
 PUBLISHED_SAMPLING = {"temperature": 0.3, "top_k": 5, "top_p": 0.85, "repetition_penalty": 1.05}
@@ -267,6 +270,38 @@ def test_shortlist_equals_the_stock_processors(vocabulary, top_k, top_p, has_tie
     # Where top-p cuts through equal scores, which of them stay is up to torch's sort.
     assert got.sort().values.equal(want.sort().values)
     assert has_ties or got.equal(want)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("route", ["chat", "stream", "pipeline", "stop strings", "merged adapter"])
+def test_usual_calls_are_replayed(tiny_folder, tokenizer, passes, route, bits):
+    model = BaichuanForCausalLM.from_pretrained(tiny_folder, device_map="cpu")
+    if route == "merged adapter":
+        model = get_peft_model(model, LoraConfig()).merge_and_unload()
+    model = model.quantize(bits) if bits else model
+    model.generation_config.min_new_tokens = 4
+    for _ in range(2):  # a second chat starts from the first one's cache
+        passes.clear()
+        if route in ("chat", "stream"):
+            list(model.chat(tokenizer, [user("ab cd")], stream=route == "stream"))
+        elif route == "pipeline":
+            pipeline("text-generation", model=model, tokenizer=tokenizer)([user("ab cd")])
+        else:
+            stops = {"stop_strings": ["abab"], "tokenizer": tokenizer} if "stop" in route else {}
+            model.generate(**tokenizer("ab cd", return_tensors="pt"), **stops)
+        assert passes
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_small_products_stay_with_torch_unless_quantized(bits, monkeypatch):
+    model, ids = tiny_model().quantize(bits) if bits else tiny_model(), random_ids(1, 5)
+    want, shapes, product = model.generate(ids, num_beams=2), set(), fast_path.kernel_product
+    monkeypatch.setattr(fast_path, "SMALL_PRODUCT", USUAL_SMALL_PRODUCT)
+    monkeypatch.setattr(
+        fast_path, "kernel_product", lambda x, w, **k: shapes.add(w.shape) or product(x, w, **k)
+    )
+    assert model.generate(ids, num_beams=2).equal(want)
+    assert ((70, 48) in shapes) == bool(bits)
 
 
 def test_hooks_see_every_step(passes):

@@ -6,6 +6,7 @@ llama.cpp joins in if llama-cpp-python is installed. All figures are tokens a se
 import argparse
 import importlib.util
 import statistics
+import time
 from pathlib import Path
 from typing import Any
 
@@ -157,13 +158,35 @@ def details() -> None:
     print_row("speculation where it cannot help, SmolLM2-135M", f"{cost:+.1%} time")
 
 
+def chat() -> None:
+    """Ten rounds of one streamed chat, each answer 96 tokens long."""
+    print_header("streamed chat, SmolLM2-135M", "first text, s", "tokens/s after that")
+    model, tokenizer = (
+        BaichuanForCausalLM.from_pretrained(SMALL),
+        AutoTokenizer.from_pretrained(SMALL),
+    )
+    config, messages = GenerationConfig(min_new_tokens=96, max_new_tokens=96), []
+    model.generate(random_ids(1, 40), max_new_tokens=4)
+    for number, subject in enumerate(
+        ["tea", "salt", "ink", "maps", "glass", "silk", "iron", "rice", "paper", "wool"], 1
+    ):
+        messages.append({"role": "user", "content": f"Tell me about {subject}."})
+        started = time.perf_counter()
+        first, *_, last = [
+            (time.perf_counter(), text) for text in model.chat(tokenizer, messages, True, config)
+        ]
+        messages.append({"role": "assistant", "content": last[1]})
+        if number in (1, 2, 10):
+            print_row(f"round {number}", f"{first[0] - started:.2f}", 95 / (last[0] - first[0]))
+
+
 def main() -> None:
     tables = {"wide": wide, "requests": requests, "small": small}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help=f"of {', '.join(tables)}, bandwidth, details, full"
+        "parts", nargs="*", help=f"of {', '.join(tables)}, bandwidth, details, chat, full"
     )
-    parts = parser.parse_args().parts or [*tables, "bandwidth", "details"]
+    parts = parser.parse_args().parts or [*tables, "bandwidth", "details", "chat"]
     print_machine()
     if tables.keys() & parts:
         print_header("work", "ours", "ratio", *PEERS)
@@ -175,6 +198,8 @@ def main() -> None:
         bandwidth(*models)
     if "details" in parts:
         details()
+    if "chat" in parts:
+        chat()
 
 
 if __name__ == "__main__":

@@ -78,6 +78,8 @@ def main() -> None:
     rehearse = parser.parse_args().rehearse
     if DEVICE == "cpu" and not rehearse:
         parser.error("no CUDA device; try --rehearse")
+    if DEVICE == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # lets CPU tensors take the GPU path
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", "torch", torch.__version__)
     ours = build(TINY if rehearse else SIZES["7B"])
     llama = as_llama(ours, torch.bfloat16).to(DEVICE)
@@ -94,7 +96,8 @@ def main() -> None:
     del llama
     decode("Baichuan2-7B, default", ours, "1")
     decode("Baichuan2-7B, GPU path", ours, "gpu")
-    decode("Baichuan2-7B, 4 bits, GPU path", ours.quantize(4), "gpu")
+    # Triton's interpreter is too slow for a whole model, so a CPU rehearses with its own kernels.
+    decode("Baichuan2-7B, 4 bits, GPU path", ours.quantize(4), "gpu" if DEVICE == "cuda" else "1")
     decode("Baichuan2-13B, GPU path", build(TINY if rehearse else SIZES["13B"]), "gpu")
 
 
