@@ -1,13 +1,12 @@
 """Large amounts of text go through a kernel that computes ids alone. Offsets wait until read."""
 
-import collections
 import functools
 import itertools
 import json
 import operator
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -103,14 +102,14 @@ def kernel_for(backend: Tokenizer) -> Callable[..., Any] | None:
     return functools.partial(encode, build_tables(model, tokens), adds_space=adds_space)
 
 
-class LateEncodings(collections.UserList):
+class LateEncodings(Sequence):
     """The backend's own results, for `word_ids`, `char_to_token` and their like."""
 
     def __init__(self, compute: Callable[[], list[Any]], count: int) -> None:
         self.compute, self.length = compute, count
 
     @functools.cached_property
-    def data(self) -> list[Any]:  # type: ignore[override]
+    def data(self) -> list[Any]:
         return self.compute()
 
     def __len__(self) -> int:
