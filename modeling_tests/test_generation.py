@@ -274,7 +274,8 @@ def test_shortlist_equals_the_stock_processors(vocabulary, top_k, top_p, has_tie
 
 @pytest.mark.parametrize("bits", [None, 4])
 @pytest.mark.parametrize("route", ["chat", "stream", "pipeline", "stop strings", "merged adapter"])
-def test_usual_calls_are_replayed(tiny_folder, tokenizer, passes, route, bits):
+def test_usual_calls_are_replayed(tiny_folder, passes, route, bits):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_folder)  # a pipeline changes its padding side
     model = BaichuanForCausalLM.from_pretrained(tiny_folder, device_map="cpu")
     if route == "merged adapter":
         model = get_peft_model(model, LoraConfig()).merge_and_unload()
