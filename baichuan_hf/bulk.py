@@ -61,7 +61,7 @@ class Encoder:
 
 
 def threads() -> int:
-    """Python's lists take a third of the time, and are built by one thread at once."""
+    """Few, because only one at a time can build Python's lists of ids."""
     is_serial = os.environ.get("TOKENIZERS_PARALLELISM", "").lower() in ("0", "false", "off")
     return 1 if is_serial else min(4, os.cpu_count() or 1)
 

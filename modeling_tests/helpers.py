@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -44,6 +45,17 @@ def run_python(*args, **options):
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
+
+
+@contextlib.contextmanager
+def serve_command(model, *options):
+    """Runs `baichuan-hf serve` on a free port. Yields its address and its process id."""
+    command = [sys.executable, "-m", "baichuan_hf", "serve", str(model), "--port", "0", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1], process.pid
+        finally:
+            process.terminate()
 
 
 def user(text):

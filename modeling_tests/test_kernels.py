@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from baichuan_hf import ops
 from baichuan_hf.attention import Scope, eager_attention
-from baichuan_hf.blocks import QuantizedMatrix
+from baichuan_hf.blocks import QuantizedMatrix, decode
 from baichuan_hf.products import TiledLinear, tiled_product
-from baichuan_hf.rounding import Rounder
+from baichuan_hf.rounding import SCALES, Rounder, to_4_bits
 from baichuan_hf.tape import Tape
 
 from .helpers import ROOT, assert_close, run_python
@@ -147,6 +147,23 @@ def test_tiled_linear_and_its_gradients(rows, outputs, width):
         results.append([t.bfloat16() for t in (out, x.grad, weight.grad)])
     for got, want in zip(*results, strict=True):
         assert_close(got, want, want.abs().max().item() / 64)
+
+
+@given(st.integers(1, 9), st.integers(1, 5), st.sampled_from([1e-3, 1, 100]))
+def test_4_bit_search_finds_the_best_nearby_header(rows, blocks, size):
+    x, costs = normal(rows, blocks, 32) * size, normal(blocks * 32).square()
+    low, high = x.amin(-1).clamp_max(0), x.amax(-1).clamp_min(0)
+
+    def cost(rounded):
+        return ((rounded - x).square() * costs.view(blocks, 32)).sum(-1)
+
+    tried, start = [], torch.searchsorted(SCALES, (high - low) / 15)
+    for scale in (SCALES[(start + step).clamp_min(1), None] for step in range(-5, 3)):
+        centred = (30.5 - 2 * (high + low)[..., None] / scale).trunc()
+        for zero in ((centred + nudge).clamp(0, 63) / 4 for nudge in range(-3, 4)):
+            tried.append(cost(((x / scale + zero).round().clamp(0, 15) - zero) * scale))
+    found = cost(decode(*to_4_bits(x, low, high, costs)).view_as(x))
+    torch.testing.assert_close(found, torch.stack(tried).amin(0), rtol=1e-4, atol=0)
 
 
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is that run")

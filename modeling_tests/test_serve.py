@@ -3,8 +3,6 @@ import json
 import select
 import shutil
 import socket
-import subprocess
-import sys
 import threading
 import time
 import urllib.error
@@ -20,7 +18,7 @@ from transformers import GenerationConfig
 from baichuan_hf.tools.serve import build_app
 from baichuan_hf.tools.service import Service
 
-from .helpers import system, tiny_model, user
+from .helpers import serve_command, system, tiny_model, user
 
 ASK = {"model": "tiny", "messages": [user("ab")], "max_tokens": 12}
 
@@ -243,27 +241,12 @@ def test_a_failure_in_the_model_ends_only_its_request(tokenizer):
 
 
 def test_the_command_serves_on_loopback(tiny_folder):
-    command = [
-        sys.executable,
-        "-m",
-        "baichuan_hf",
-        "serve",
-        str(tiny_folder),
-        "--port",
-        "0",
-        "--quantize",
-        "8",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stdout.readline().split()[-1]
-            assert url.startswith("http://127.0.0.1:")
-            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
-            assert client.chat.completions.create(
-                **ASK | {"model": str(tiny_folder)}
-            ).usage.total_tokens
-        finally:
-            server.terminate()
+    with serve_command(tiny_folder, "--quantize", "8") as (url, _):
+        assert url.startswith("http://127.0.0.1:")
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+        assert client.chat.completions.create(
+            **ASK | {"model": str(tiny_folder)}
+        ).usage.total_tokens
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -14,18 +14,9 @@ from peft import LoraConfig, get_peft_model
 from baichuan_hf import BaichuanConfig, BaichuanForCausalLM
 
 from .contenders import Transformers, random_ids
-from .measuring import as_llama, print_header, print_row, seconds
+from .measuring import SIZES, as_llama, print_header, print_row, seconds
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SIZES = {
-    "7B": {},
-    "13B": {
-        "hidden_size": 5120,
-        "intermediate_size": 13696,
-        "num_hidden_layers": 40,
-        "num_attention_heads": 40,
-    },
-}
 TINY = {
     "hidden_size": 64,
     "intermediate_size": 96,

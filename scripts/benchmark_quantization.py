@@ -18,7 +18,7 @@ from baichuan_hf import BaichuanConfig, BaichuanForCausalLM, BaichuanQuantizatio
 from baichuan_hf.quantization import hollow_out
 
 from .contenders import LlamaCpp, Transformers, medians, requests_rate
-from .measuring import LARGE, SMALL, print_header, print_machine, print_row, wide_folder
+from .measuring import LARGE, SIZES, SMALL, print_header, print_machine, print_row, wide_folder
 
 
 def load(source: str | Path, settings: Any = None, **options: Any) -> Any:
@@ -48,20 +48,14 @@ def quality() -> None:
 
 def size() -> None:
     print_header("model", "8 bits, GB", "4 bits, GB")
-    large = {
-        "hidden_size": 5120,
-        "intermediate_size": 13696,
-        "num_hidden_layers": 40,
-        "num_attention_heads": 40,
-    }
-    for name, fields in (("Baichuan2-7B", {}), ("Baichuan2-13B", large)):
+    for name, fields in SIZES.items():
         sizes = []
         for bits in (8, 4):
             with torch.device("meta"):
                 model = BaichuanForCausalLM(BaichuanConfig(**fields)).bfloat16()
             hollow_out(model, BaichuanQuantizationConfig(bits))
             sizes.append(f"{model.get_memory_footprint() / 1e9:.3f}")
-        print_row(name, *sizes)
+        print_row(f"Baichuan2-{name}", *sizes)
 
 
 def ours_and_llama_cpp(source: str | Path) -> dict[str, Any]:

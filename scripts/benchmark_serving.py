@@ -5,14 +5,14 @@ First one client against eight. Then 1,000 mixed requests, with malformed and ab
 
 import collections
 import contextlib
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
+
+from modeling_tests.helpers import serve_command
 
 from .contenders import REQUESTS
 from .measuring import LARGE, SMALL, print_header, print_machine, print_row
@@ -25,26 +25,11 @@ QUESTIONS = (
 
 @contextlib.contextmanager
 def server(model: str) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
-    command = [
-        sys.executable,
-        "-m",
-        "baichuan_hf",
-        "serve",
-        model,
-        "--port",
-        "0",
-        "--device",
-        "cpu",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = process.stdout.readline().split()[-1]
-            yield (
-                openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0),
-                psutil.Process(process.pid),
-            )
-        finally:
-            process.terminate()
+    with serve_command(model, "--device", "cpu") as (url, pid):
+        yield (
+            openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0),
+            psutil.Process(pid),
+        )
 
 
 def ask(client: openai.OpenAI, model: str, question: str, count: int, **options: object) -> object:

@@ -22,6 +22,15 @@ from modeling_tests.reference import checkpoints
 
 WORK = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+SIZES = {
+    "7B": {},
+    "13B": {
+        "hidden_size": 5120,
+        "intermediate_size": 13696,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 40,
+    },
+}
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
