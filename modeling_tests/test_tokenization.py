@@ -107,6 +107,12 @@ def test_training_form_ends_the_answer_and_marks_it(tokenizer):
     assert marked == [*tokenizer.encode("cd"), 2]
 
 
+def test_the_escaping_pair_is_dropped_and_its_halves_are_kept(tokenizer_folder):
+    ours, theirs = both(tokenizer_folder)
+    assert ours.encode("a\ufdd0\ufdd1b") == theirs.encode("ab")
+    assert ours.encode("a\ufdd1\ufdd0b") == theirs.encode("a\ufdd1\ufdd0b")
+
+
 def test_unknown_role(tokenizer):
     with pytest.raises(Exception, match='Unknown role "tool"'):
         tokenizer.apply_chat_template([{"role": "tool", "content": "a"}])

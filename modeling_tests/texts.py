@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
+from baichuan_hf.prompts import BREAK
+
 CONTROLS = ["<reserved_106>", "<reserved_107>", "<reserved_5>", "</s>", "<s>", "<unk>"]
 BITS = [
     " ",
@@ -27,6 +29,7 @@ BITS = [
     "12",
 ]
 TEXTS = st.lists(st.sampled_from(BITS) | st.text(max_size=4), max_size=12).map("".join)
+TEXTS = TEXTS.filter(lambda text: BREAK not in text)  # the one pair that we drop, tested apart
 
 
 @functools.cache
