@@ -1,35 +1,22 @@
 """Baichuan and Baichuan2 for Transformers. Importing this registers them with the Auto classes."""
 
-from .cache import BaichuanCache
-from .configuration_baichuan import BaichuanConfig
-from .modeling_baichuan import (
-    BaichuanForCausalLM,
-    BaichuanForSequenceClassification,
-    BaichuanModel,
-    BaichuanPreTrainedModel,
-)
-from .quantization import BaichuanQuantizationConfig
-from .registration import BaiChuanTokenizer, register
-from .tokenization_baichuan import BaichuanTokenizer
+import importlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-# Baichuan-7B spells its classes with a capital C.
-BaiChuanConfig = BaichuanConfig
-BaiChuanModel = BaichuanModel
-BaiChuanForCausalLM = BaichuanForCausalLM
+__version__ = "0.2.0"
 
-__all__ = [
-    "BaiChuanConfig",
-    "BaiChuanForCausalLM",
-    "BaiChuanModel",
-    "BaiChuanTokenizer",
-    "BaichuanCache",
-    "BaichuanConfig",
-    "BaichuanForCausalLM",
-    "BaichuanForSequenceClassification",
-    "BaichuanModel",
-    "BaichuanPreTrainedModel",
-    "BaichuanQuantizationConfig",
-    "BaichuanTokenizer",
-]
+# Torch takes seconds to import, which `baichuan-hf --help` should not wait for.
+_program = Path(sys.argv[0] if sys.argv else "").stem
+_is_command = _program == "baichuan-hf" or sys.orig_argv[1:3] == ["-m", __name__]
 
-register()
+if TYPE_CHECKING or not _is_command:
+    from .registration import *  # noqa: F403
+    from .registration import __all__ as __all__
+else:
+
+    def __getattr__(name: str) -> object:
+        if not name[0].isupper():  # a module, which may be half imported
+            raise AttributeError(name)
+        return getattr(importlib.import_module(".registration", __name__), name)

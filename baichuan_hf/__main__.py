@@ -1,3 +1,3 @@
-from .tools.cli import main
+from .cli.main import main
 
 main()

@@ -2,6 +2,7 @@ import functools
 import io
 import json
 import random
+import shutil
 
 import pytest
 import sentencepiece
@@ -10,20 +11,18 @@ from huggingface_hub import snapshot_download
 from hypothesis import settings
 from transformers import AutoTokenizer
 
-from baichuan_hf import fast_path
+from baichuan_hf.generation.replay import Replay
 
 from .helpers import PUBLISHED, SMOL, tiny_model
 from .reference import checkpoints
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-# The tests' models are so small that they would otherwise leave their products to torch.
-USUAL_SMALL_PRODUCT, fast_path.SMALL_PRODUCT = fast_path.SMALL_PRODUCT, 0
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs CUDA"))
 
 
@@ -36,6 +35,32 @@ def path(request, monkeypatch):
 @pytest.fixture(params=["rotary", "alibi"])
 def positions(request):
     return request.param
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of tokens in each replayed pass."""
+    sizes, run = [], Replay.run
+
+    def counting(self, feeds):
+        sizes.append(sum(len(feed.tokens) for feed in feeds))
+        return run(self, feeds)
+
+    monkeypatch.setattr(Replay, "run", counting)
+    return sizes
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Speculation times its passes. Here a pass takes 100 ticks, and each guess in it 10 more."""
+    ticks, run = [0], Replay.run
+
+    def ticking(self, feeds):
+        ticks[0] += 90 + 10 * sum(len(feed.tokens) for feed in feeds)
+        return run(self, feeds)
+
+    monkeypatch.setattr(Replay, "run", ticking)
+    monkeypatch.setattr("baichuan_hf.generation.speculation.perf_counter", lambda: ticks[0])
 
 
 @pytest.fixture(scope="session")
@@ -116,6 +141,15 @@ def trained_tokenizer(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tokenizer(trained_tokenizer):
     return AutoTokenizer.from_pretrained(trained_tokenizer(2))
+
+
+@pytest.fixture
+def folder(tmp_path, trained_tokenizer):
+    """A small sharded checkpoint in the published layout, old code included."""
+    case = checkpoints.CASES["baichuan-13b"]
+    shutil.copytree(trained_tokenizer(1), tmp_path / "published")
+    case = case | {"config": case["config"] | {"vocab_size": 600}}
+    return checkpoints.write(case, tmp_path / "published")
 
 
 @pytest.fixture(scope="session")

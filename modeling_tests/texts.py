@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
-from baichuan_hf.prompts import BREAK
+from baichuan_hf.model.chat import BREAK
 
 CONTROLS = ["<reserved_106>", "<reserved_107>", "<reserved_5>", "</s>", "<s>", "<unk>"]
 BITS = [

@@ -1,0 +1,1 @@
+"""The `baichuan-hf` command. Each subcommand is a module with a `run` function."""

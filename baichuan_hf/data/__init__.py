@@ -1,0 +1,1 @@
+"""Users' data files: one reader, and what the records mean to each command."""

@@ -1,0 +1,1 @@
+"""One engine for `generate()`, `chat`, the server and files of prompts."""

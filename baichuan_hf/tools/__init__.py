@@ -1,1 +1,0 @@
-"""The command line and what it needs. The model never imports this package."""

@@ -1,0 +1,1 @@
+"""The tiled loss, and what `finetune` adds to `Trainer`."""

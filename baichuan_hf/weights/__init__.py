@@ -1,0 +1,1 @@
+"""Finding and reading checkpoints and adapters, quantizing, and exports."""
