@@ -1,0 +1,1 @@
+"""Baichuan in other engines."""
