@@ -94,8 +94,7 @@ class Checkpoint:
         options: dict = {"quantization_config": BaichuanQuantizationConfig(bits)} if bits else {}
         options |= {"revision": revision or "main", "dtype": dtype, "device_map": device}
         options |= {"dequantize": dequantize, "reading": reading or self.reading}
-        with contextlib.redirect_stdout(sys.stderr):  # GPTQ's library prints as it loads
-            model = kind.from_pretrained(name, config=self.config, **options)
+        model = kind.from_pretrained(name, config=self.config, **options)
         if self.adapter is not None and getattr(model, "is_quantized", False):
             self.adapter.check_plain("put on quantized weights")
         return model
@@ -136,14 +135,19 @@ class Checkpoint:
         self.check_is_language_model()
         device = self.device()
         dtype = self.dtype(device.startswith(("auto", "cuda")) and torch.cuda.is_available())
-        model = self.load_base(self.bits, dtype, device)
-        if self.adapter is None:
-            return model
-        tuned = self.adapter.put_on(model)
+        with contextlib.redirect_stdout(sys.stderr):  # gptqmodel prints, and PEFT may import it
+            model = self.load_base(self.bits, dtype, device)
+            if self.adapter is None:
+                return model
+            tuned = self.adapter.put_on(model)
         is_quantized = getattr(model, "is_quantized", False)
         return (tuned.get_base_model() if is_quantized else tuned.merge_and_unload()).eval()
 
     def source(self) -> Source:
+        claim = getattr(self.config, "quantization_config", None)
+        if claim and not has_own_quantization(self.config, *self.location.base):
+            method = claim.get("quant_method", "bitsandbytes")
+            raise ValueError(f"Weights quantized by {method} cannot be converted.")
         reading = dataclasses.replace(self.reading, is_lazy=True)
         needs_floats = bool(self.bits or self.adapter)
         skeleton = self.load_base(None, self.options.dtype, None, needs_floats, reading)

@@ -261,20 +261,9 @@ def float_product(
                 target, x = at(out, low * sharing * outputs), at(packed, low * stride)
                 own = min(high * sharing, rows) - low * sharing
                 multiply_tile(
-                    format,
-                    target,
-                    outputs,
-                    x,
-                    stride,
-                    own,
-                    weight,
-                    width,
-                    column,
-                    gap,
-                    stop - 1,
-                    lead,
-                    pace,
-                )
+                    format, target, outputs, x, stride, own,
+                    weight, width, column, gap, stop - 1, lead, pace,
+                )  # fmt: skip
     if normalizes and rows:
         divide_by_norms(out, weight, rows, outputs, width, norms, start, stop)
 

@@ -17,7 +17,8 @@ IS_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 IS_X86 = binding.get_process_triple().startswith("x86_64")
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 CACHE_LINE = 64
-LEAD_BYTES = 1024  # how far ahead of a stream from memory to prefetch
+# How far ahead of a stream from memory to prefetch, as measured on Zen 5 and on Zen 3.
+LEAD_BYTES = 2304 if LANES == 16 else 1024
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 EXP_FLOOR = -60
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..model.quantized import (
-    METHOD,
     BaichuanQuantizationConfig,
     BaichuanQuantizer,
     Blocks,
@@ -35,10 +34,6 @@ class Source:
     ) -> None:
         """`skeleton` and `stored` come from a lazy `from_pretrained`."""
         self.skeleton, self.config = skeleton, (config := skeleton.config)
-        if (method := getattr(skeleton, "quantization_method", METHOD)) != METHOD:
-            raise ValueError(
-                f"Weights quantized by {getattr(method, 'value', method)} cannot be converted."
-            )
         config.architectures = [type(skeleton).__name__]
         self.is_classifier = hasattr(skeleton, "score")
         if config.tie_word_embeddings and not self.is_classifier:
