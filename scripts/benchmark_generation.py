@@ -1,21 +1,29 @@
 """Times generate() on a CPU beside its peers: python -m scripts.benchmark_generation [PART ...]
 
-llama.cpp joins in if llama-cpp-python is installed. All figures are tokens a second.
+It needs llama-cpp-python. All figures are tokens a second.
 """
 
-import argparse
-import importlib.util
+import functools
 import statistics
 import time
-from pathlib import Path
-from typing import Any
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer, GenerationConfig, LlamaForCausalLM
 
-from baichuan_hf import BaichuanConfig, BaichuanForCausalLM, sampling
+from baichuan_hf import BaichuanConfig, BaichuanForCausalLM
+from baichuan_hf.generation import sampler
 
-from .contenders import LlamaCpp, Transformers, medians, random_ids, requests_rate
+from .contenders import (
+    LlamaCpp,
+    Transformers,
+    chat_prompts,
+    gguf_file,
+    ours,
+    race,
+    random_ids,
+    requests_rate,
+)
 from .measuring import (
     LARGE,
     SMALL,
@@ -25,78 +33,94 @@ from .measuring import (
     memory_bandwidth,
     peak_memory,
     print_header,
-    print_machine,
     print_row,
+    run_parts,
     seconds,
     wide_folder,
 )
 
-PEERS = ("Llama bfloat16", "Llama float32", "Llama compiled", "llama.cpp F16")
+
+def wide(size: str = "7B", dtype: torch.dtype = torch.bfloat16) -> None:
+    own = ours(folder := wide_folder(size, 4), dtype=dtype)
+    llama = as_llama(own.model, dtype)
+    field = {"ours": own, "Llama": Transformers(llama), "Llama compiled": None}
+    field["Llama float32"] = Transformers(as_llama(own.model, torch.float32))
+    field["llama.cpp F16"] = LlamaCpp(gguf_file(folder, "F16"))
+    compiled = field | {"Llama compiled": Transformers(llama, compiled=True)}
+    print_header(f"{size} width, 4 layers, {dtype}", *field)
+    for each in compiled.values():
+        each.decode(steps=2)
+    race("decode", compiled, lambda each: each.decode())
+    for batch in (8, 16, 32):
+        race(f"batch of {batch}", field, functools.partial(decode_batch, batch))
+    race("prompt of 256", field, lambda each: each.prompt(256))
+    if dtype == torch.bfloat16:
+        fast = field | {"Llama float32": None, "llama.cpp F16": None}
+        race("prompt of 2,048", fast, lambda each: each.prompt(2048), rounds=1)
+        race("decode at 2,048 tokens", field, lambda each: each.decode(context=2048))
 
 
-def contenders(source: str | Path) -> dict[str, Any]:
-    ours = BaichuanForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
-    half, full = (
-        as_llama(ours, dtype)
-        if isinstance(source, Path)
-        else LlamaForCausalLM.from_pretrained(source, dtype=dtype)
-        for dtype in (torch.bfloat16, torch.float32)
-    )
-    torch._dynamo.reset()
-    peers = [Transformers(half), Transformers(full), Transformers(half, compiled=True)]
-    peers += [LlamaCpp(source, "F16")] if importlib.util.find_spec("llama_cpp") else []
-    return {"ours": Transformers(ours)} | dict(zip(PEERS, peers, strict=False))
+def decode_batch(batch: int, contender: Transformers | LlamaCpp) -> float:
+    return contender.decode(batch, steps=4)
 
 
-def compare(title: str, rates: dict[str, Any]) -> None:
-    ratio = f"{rates['ours'] / rates[PEERS[0]]:.2f}×"
-    print_row(title, rates["ours"], ratio, *(rates.get(peer) or "" for peer in PEERS))
+def wider() -> None:
+    wide("13B")
 
 
-def wide() -> None:
-    field = contenders(wide_folder("7b", 4))
-    for title, work in (
-        ("decode", lambda each: each.decode()),
-        ("batch of 8", lambda each: each.decode(batch=8, steps=6)),
-        ("decode at 2,048 tokens", lambda each: each.decode(context=2048)),
-    ):
-        medians(field, work, rounds=1)  # compiles
-        compare(f"7B width, 4 layers, {title}", medians(field, work))
-    del field["Llama compiled"]  # generate() compiles only the decoding step
-    compare("7B width, 4 layers, prompt of 256", medians(field, lambda each: each.prompt(256), 1))
+def float16() -> None:
+    wide("7B", torch.float16)
+
+
+def adapter() -> None:
+    print_header("decode, 7B width, 4 layers", "base", "with LoRA of rank 16, unmerged")
+    for title, bits in (("bfloat16", None), ("4 bits", 4)):
+        base, tuned = (ours(wide_folder("7B", 4), bits) for _ in range(2))
+        get_peft_model(tuned.model, LoraConfig(r=16, target_modules="all-linear")).eval()
+        race(title, {"base": base, "tuned": tuned}, lambda each: each.decode(steps=32), rounds=5)
+
+
+def trained(name: str) -> dict[str, Transformers | LlamaCpp]:
+    llamas = (LlamaForCausalLM.from_pretrained(name, dtype=x) for x in ("bfloat16", "float32"))
+    peers = (*map(Transformers, llamas), LlamaCpp(gguf_file(name, "F16")))
+    titles = ("ours", "Llama bfloat16", "Llama float32", "llama.cpp F16")
+    print_header(name.partition("/")[2], *titles)
+    return dict(zip(titles, (ours(name), *peers), strict=True))
 
 
 def small() -> None:
-    field = contenders(SMALL)
-    medians(field, lambda each: each.decode(), rounds=1)
-    compare("SmolLM2-135M, decode", medians(field, lambda each: each.decode(steps=64)))
+    race("decode", trained(SMALL), lambda each: each.decode(steps=64), rounds=5)
 
 
 def requests() -> None:
-    tokenizer = AutoTokenizer.from_pretrained(LARGE)
-    rates = medians(contenders(LARGE), lambda each: requests_rate(each, tokenizer), rounds=1)
-    compare("SmolLM2-1.7B, whole requests", rates)
+    field, tokenizer = trained(LARGE), AutoTokenizer.from_pretrained(LARGE)
+    for title, is_long in (("short requests", False), ("1,000-token requests", True)):
+        prompts = chat_prompts(tokenizer, is_long)
+        race(title, field, functools.partial(requests_rate, prompts=prompts), rounds=1)
 
 
 def share_of_bandwidth(size: str, layers: int) -> None:
     with peak_memory() as peak:
-        ours = Transformers(BaichuanForCausalLM.from_pretrained(wide_folder(size, layers)))
-        ours.decode(steps=2)
-        prompt, memory = ours.prompt(64), peak()
-    pairs = [(ours.decode(steps=8), memory_bandwidth()) for _ in range(5)]
+        own = ours(wide_folder(size, layers))
+        own.decode(steps=2)
+        prompt, memory = own.prompt(64), peak()
+    pairs = [(own.decode(steps=8), memory_bandwidth()) for _ in range(5)]
     rate, limit = map(statistics.median, zip(*pairs, strict=True))
-    read, weights = rate * bytes_per_token(ours.model), ours.model.get_memory_footprint()
+    read, weights = rate * bytes_per_token(own.model), own.model.get_memory_footprint()
     sizes = (read / 1e9, limit / 1e9, f"{read / limit:.0%}", weights / 1e9, memory / 1e9)
-    print_row(f"{size.upper()} width, {layers} layers", rate, prompt, *sizes)
+    print_row(f"{size} width, {layers} layers", rate, prompt, *sizes)
 
 
-def bandwidth(*models: tuple[str, int]) -> None:
-    print_header(
-        "model", "decode", "prompt", "GB/s read", "GB/s limit", "share", "weights, GB", "peak, GB"
-    )
+def bandwidth(models: tuple[tuple[str, int], ...] = (("7B", 4), ("13B", 4))) -> None:
+    sizes = ("GB/s read", "GB/s limit", "share", "weights, GB", "peak, GB")
+    print_header("model", "decode", "prompt", *sizes)
     for model in models:
         apart(wide_folder, *model)
         apart(share_of_bandwidth, *model)
+
+
+def full() -> None:
+    bandwidth((("7B", 32),))
 
 
 def long_prompt_memory(length: int) -> int:
@@ -104,16 +128,16 @@ def long_prompt_memory(length: int) -> int:
     config = BaichuanConfig(
         **sizes, vocab_size=40_000, num_hidden_layers=2, position_embedding_type="alibi"
     )
-    ours = Transformers(BaichuanForCausalLM(config).bfloat16().eval())
-    ours.prompt(32)
+    own = Transformers(BaichuanForCausalLM(config).bfloat16().eval())
+    own.prompt(32)
     with peak_memory() as peak:
-        ours.prompt(length)
+        own.prompt(length)
         return round(peak() / 1e6)
 
 
 def loading_memory(dtype: torch.dtype) -> str:
     with peak_memory() as peak:
-        model = BaichuanForCausalLM.from_pretrained(wide_folder("7b", 4), dtype=dtype)
+        model = BaichuanForCausalLM.from_pretrained(wide_folder("7B", 4), dtype=dtype)
         for weight in model.parameters():
             weight.view(-1)[::1024].sum()  # brings mapped weights into memory
         return f"{peak() / model.get_memory_footprint():.2f}× the weights"
@@ -121,7 +145,7 @@ def loading_memory(dtype: torch.dtype) -> str:
 
 def details() -> None:
     print_header("measure", "result")
-    apart(wide_folder, "7b", 4)
+    apart(wide_folder, "7B", 4)
     for length in (4096, 8192, 16384):
         print_row(
             f"ALiBi prompt of {length:,} tokens, peak", f"{apart(long_prompt_memory, length)} MB"
@@ -135,7 +159,7 @@ def details() -> None:
     )
     ids, logits = random_ids(1, 500), torch.randn(1, 125_696)
     for name, owner, draw in (
-        ("ours", BaichuanForCausalLM, sampling.draw),
+        ("ours", BaichuanForCausalLM, sampler.draw),
         ("stock", LlamaForCausalLM, lambda scores: scores.softmax(-1).multinomial(1)),
     ):
         steps = owner._get_logits_processor(model, config, 500, logits_processor=[])
@@ -161,10 +185,8 @@ def details() -> None:
 def chat() -> None:
     """Ten rounds of one streamed chat, each answer 96 tokens long."""
     print_header("streamed chat, SmolLM2-135M", "first text, s", "tokens/s after that")
-    model, tokenizer = (
-        BaichuanForCausalLM.from_pretrained(SMALL),
-        AutoTokenizer.from_pretrained(SMALL),
-    )
+    model = BaichuanForCausalLM.from_pretrained(SMALL)
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)
     config, messages = GenerationConfig(min_new_tokens=96, max_new_tokens=96), []
     model.generate(random_ids(1, 40), max_new_tokens=4)
     for number, subject in enumerate(
@@ -180,27 +202,6 @@ def chat() -> None:
             print_row(f"round {number}", f"{first[0] - started:.2f}", 95 / (last[0] - first[0]))
 
 
-def main() -> None:
-    tables = {"wide": wide, "requests": requests, "small": small}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", help=f"of {', '.join(tables)}, bandwidth, details, chat, full"
-    )
-    parts = parser.parse_args().parts or [*tables, "bandwidth", "details", "chat"]
-    print_machine()
-    if tables.keys() & parts:
-        print_header("work", "ours", "ratio", *PEERS)
-    for part in parts:
-        if part in tables:
-            apart(tables[part])
-    models = [("7b", 4), ("13b", 4)] * ("bandwidth" in parts) + [("7b", 32)] * ("full" in parts)
-    if models:
-        bandwidth(*models)
-    if "details" in parts:
-        details()
-    if "chat" in parts:
-        chat()
-
-
 if __name__ == "__main__":
-    main()
+    parts = (wide, wider, float16, adapter, small, requests, bandwidth, details, chat, full)
+    run_parts(__doc__, *parts, optional=1)

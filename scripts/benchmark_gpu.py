@@ -6,10 +6,10 @@ It needs no network. `--rehearse` runs the same steps on a tiny model, on any de
 import argparse
 import os
 import statistics
-from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import PreTrainedModel
 
 from baichuan_hf import BaichuanConfig, BaichuanForCausalLM
 
@@ -25,21 +25,23 @@ TINY = {
 }
 
 
-def build(fields: dict[str, int]) -> Any:
+def build(fields: dict[str, int]) -> BaichuanForCausalLM:
     with torch.device(DEVICE):
         return BaichuanForCausalLM._from_config(
             BaichuanConfig(**fields), dtype=torch.bfloat16
         ).eval()
 
 
-def decode(title: str, model: Any, switch: str = "0", compiled: bool = False) -> None:
+def decode(title: str, model: PreTrainedModel, switch: str = "0", compiled: bool = False) -> None:
     os.environ["BAICHUAN_FAST"] = switch
     contender = Transformers(model, compiled)
     first = seconds(lambda: contender.decode(steps=128))
     print_row(title, statistics.median(contender.decode(steps=128) for _ in range(3)), first)
 
 
-def lora_step(title: str, model: Any, targets: list[str], switch: str, tokens: int) -> None:
+def lora_step(
+    title: str, model: PreTrainedModel, targets: list[str], switch: str, tokens: int
+) -> None:
     os.environ["BAICHUAN_FAST"] = switch
     tuned = get_peft_model(model, LoraConfig(r=16, target_modules=targets)).train()
     tuned.gradient_checkpointing_enable()

@@ -16,9 +16,11 @@ from transformers import AutoTokenizer, LlamaForCausalLM, Trainer, TrainingArgum
 from trl.trainer.utils import add_fused_lm_head
 
 from baichuan_hf import BaichuanForCausalLM
-from baichuan_hf.prompts import Prompter
-from baichuan_hf.tools import cli
-from baichuan_hf.tools.data import read_examples, tokenize
+from baichuan_hf.cli.main import run
+from baichuan_hf.data.files import ExampleFile
+from baichuan_hf.data.labels import tokenize
+from baichuan_hf.kernels.tiled import is_native
+from baichuan_hf.model.chat import Prompter
 
 from .measuring import (
     SMALL,
@@ -35,9 +37,11 @@ from .measuring import (
 
 def lora_step(contender: str, dtype: torch.dtype, tokens: int, repeats: int) -> tuple[float, float]:
     """Seconds a step, and peak bytes above the weights. The adapter is on Q, K and V."""
-    model = BaichuanForCausalLM.from_pretrained(wide_folder("7b", 2), dtype=dtype)
+    model = BaichuanForCausalLM.from_pretrained(wide_folder("7B", 2), dtype=dtype)
     targets, extras = ["W_pack"], {}
-    if contender != "ours":
+    if contender == "4 bits":
+        model.quantize(4)
+    elif contender != "ours":
         model, targets = as_llama(model, dtype), ["q_proj", "k_proj", "v_proj"]
     if contender == "trl":
         add_fused_lm_head(model)
@@ -77,11 +81,11 @@ def write_conversations(path: Path, count: int) -> None:
 def tuning_rate(contender: str, data: Path) -> float:
     """Real tokens a second over one epoch, with LoRA on every linear layer."""
     tokenizer, out = AutoTokenizer.from_pretrained(SMALL), data.with_name(contender)
-    rows = [tokenize(example, Prompter(tokenizer), 512) for example in read_examples(data)]
+    rows = [tokenize(example, Prompter(tokenizer), 512) for _, example in ExampleFile(data)]
     real = sum(len(row["input_ids"][:512]) for row in rows)
     if contender == "ours":
         options = "--max-length 512 --num_train_epochs 1 --save_strategy no --disable_tqdm true"
-        cli.main(["finetune", SMALL, str(data), str(out), *options.split()])
+        run(["finetune", SMALL, str(data), str(out), *options.split()])
         log = json.loads((out / "trainer_state.json").read_text())["log_history"]
         return real / log[-1]["train_runtime"]
     for row in rows:
@@ -105,16 +109,18 @@ def tuning_rate(contender: str, data: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--short", type=int, default=8, help="tokens for Llama in bfloat16")
     options = parser.parse_args()
+    # Without bfloat16 instructions, Llama's backward pass takes minutes even for a few tokens.
+    slow_tokens = options.tokens if is_native(torch.bfloat16) else 8
     print_machine()
     print_header("LoRA step, 7B width, 2 layers", "tokens", "seconds", "MB above the weights")
     for name, contender, dtype, tokens, repeats in (
         ("baichuan_hf, bfloat16", "ours", torch.bfloat16, options.tokens, 3),
+        ("baichuan_hf, 4 bits", "4 bits", torch.bfloat16, options.tokens, 3),
         ("Llama, float32", "llama", torch.float32, options.tokens, 3),
         ("Llama, float32, TRL's chunked loss", "trl", torch.float32, options.tokens, 3),
-        ("baichuan_hf, bfloat16", "ours", torch.bfloat16, options.short, 3),
-        ("Llama, bfloat16", "llama", torch.bfloat16, options.short, 1),
+        ("Llama, bfloat16", "llama", torch.bfloat16, slow_tokens, 3),
+        ("Llama, bfloat16, TRL's chunked loss", "trl", torch.bfloat16, slow_tokens, 3),
     ):
         time, memory = apart(lora_step, contender, dtype, tokens, repeats)
         print_row(name, tokens, time, round(memory / 1e6))

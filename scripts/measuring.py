@@ -1,5 +1,6 @@
 """What the benchmarks share: the models, the peers and the clocks."""
 
+import argparse
 import multiprocessing
 import statistics
 import threading
@@ -8,18 +9,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from pydoc_data.topics import topics
+from typing import TypeVar
 
 import numba
 import numpy as np
 import psutil
 import torch
 import transformers
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from baichuan_hf import BaichuanForCausalLM
-from modeling_tests.reference import checkpoints
+from baichuan_hf import BaichuanConfig, BaichuanForCausalLM
 
+Result = TypeVar("Result")
 WORK = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 SIZES = {
@@ -35,23 +37,35 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
+def seeded_model(size: str, **fields: object) -> BaichuanForCausalLM:
+    torch.manual_seed(0)
+    config = BaichuanConfig(**SIZES[size] | fields, eos_token_id=None)
+    return BaichuanForCausalLM._from_config(config, dtype=torch.bfloat16).eval()
+
+
 def wide_folder(size: str, layers: int) -> Path:
-    """A seeded checkpoint of the real width, written once."""
+    """A seeded checkpoint of the real width, written once. Any tokenizer will do for it."""
     folder = WORK / f"{size}-{layers}"
-    if not (folder / "config.json").exists():
-        checkpoints.write(checkpoints.CASES[f"baichuan2-{size}-wide"], folder, layers)
+    if not (folder / "tokenizer.json").exists():
+        seeded_model(size, num_hidden_layers=layers).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
     return folder
+
+
+def prose(characters: int, start: int = 0) -> str:
+    """Text that every Python has: its language reference."""
+    return " ".join(topics[name][:6000] for name in sorted(topics))[start : start + characters]
 
 
 def as_llama(model: BaichuanForCausalLM, dtype: torch.dtype) -> LlamaForCausalLM:
     """Transformers' Llama on the same weights, with the head normalised beforehand."""
-    sizes = (
+    sizes = [
         "vocab_size",
         "hidden_size",
         "intermediate_size",
         "num_hidden_layers",
         "num_attention_heads",
-    )
+    ]
     config = LlamaConfig(
         **{name: getattr(model.config, name) for name in sizes}, max_position_embeddings=4096
     )
@@ -62,7 +76,7 @@ def as_llama(model: BaichuanForCausalLM, dtype: torch.dtype) -> LlamaForCausalLM
     return LlamaForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
 
 
-def bytes_per_token(model: Any) -> int:
+def bytes_per_token(model: BaichuanForCausalLM) -> int:
     """What a decoding step must read: every weight but the embedding's unused rows."""
     weights = model.state_dict().items()
     return sum(weight.nbytes for name, weight in weights if "embed_tokens" not in name)
@@ -87,7 +101,7 @@ def memory_bandwidth() -> float:
     return words.nbytes / statistics.median(seconds(lambda: read_all(words)) for _ in range(21))
 
 
-def seconds(work: Callable[[], Any]) -> float:
+def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -117,7 +131,7 @@ class Clock:
     def __init__(self) -> None:
         self.start, self.times = time.perf_counter(), []
 
-    def put(self, _: Any) -> None:
+    def put(self, _: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
@@ -132,10 +146,21 @@ class Clock:
         return (len(self.times) - 1) / (self.times[-1] - self.times[0])
 
 
-def apart(work: Callable[..., Any], *args: Any) -> Any:
+def apart(work: Callable[..., Result], *args: object) -> Result:
     """Runs `work` in a new process, whose memory and threads are its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *args).result()
+
+
+def run_parts(description: str | None, *parts: Callable[[], None], optional: int = 0) -> None:
+    """Runs the parts that the command line names, or all but the last `optional` ones."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(by_name)}")
+    names = parser.parse_args().parts or list(by_name)[: len(parts) - optional]
+    print_machine()
+    for name in names:
+        apart(by_name[name])
 
 
 def print_machine() -> None:
@@ -145,7 +170,7 @@ def print_machine() -> None:
     print(f"{name} ({kind}), {threads} threads, {versions}")
 
 
-def print_row(*cells: Any) -> None:
+def print_row(*cells: object) -> None:
     print(
         "| " + " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in cells) + " |",
         flush=True,
