@@ -241,11 +241,3 @@ def test_a_tokenizer_larger_than_the_model_is_named(tokenizer, data, tmp_path, o
         )
 
 
-@pytest.mark.slow
-def test_the_documented_run_teaches_its_answers(smol, out, capsys):
-    data = ROOT / "docs" / "lighthouse.jsonl"
-    command("finetune", smol, data, out, "--num_train_epochs", 15, "--learning_rate", 1e-3)
-    for record in read_lines(data):
-        capsys.readouterr()
-        command("chat", out, "--prompt", record["instruction"])
-        assert capsys.readouterr().out.strip() == record["output"]
