@@ -1,7 +1,7 @@
 """Transformers' own tests for every model and tokenizer, from its source distribution.
 
 The distribution leaves out the helper packages that those tests import, among them the generation
-tests, so empty stand-ins fill their places. `test_generation.py` covers generation.
+tests, so empty stand-ins fill their places. The folder `generation` covers that.
 """
 
 import importlib
@@ -120,6 +120,10 @@ class TestRotary(Common, unittest.TestCase):
 
 class TestAlibi(Common, unittest.TestCase):
     model_tester = Sizes(position_embedding_type="alibi", normalize_head=True)
+
+    def setUp(self):
+        if "rope_scaling" in self.id():
+            self.skipTest("An ALiBi model has no rotary positions, and refuses to scale them")
 
     @unittest.skip("The head is normalised, so it is no nn.Linear")
     def test_model_get_set_embeddings(self):

@@ -70,11 +70,11 @@ class BaichuanTokenizer(SavesItsOwnCode, TokenizersBackend):
         vocab_file: str | None = None,
         tokenizer_file: str | None = None,
         needs_sentencepiece: bool = False,
-        tokenizer_object: Tokenizer | None = None,
         **kwargs: object,
     ) -> None:
         self.model_bytes = Path(vocab_file).read_bytes() if vocab_file else b""
-        backend = Tokenizer.from_file(tokenizer_file) if tokenizer_file else tokenizer_object
+        given: Tokenizer = kwargs.pop("tokenizer_object", None)
+        backend = Tokenizer.from_file(tokenizer_file) if tokenizer_file else given
         normalizer = backend.normalizer if backend else None
         if not (normalizer and normalizer.normalize_str(BREAK) in SPACE):
             backend = None  # another tool made it, with merges that are not exact
