@@ -46,8 +46,12 @@ def test_the_walkthrough(smol, tmp_path, monkeypatch):
     assert [x["response"] for x in answers] == [x["original_response"] for x in answers]
     with start_command(*serve, "--port", 0, stdout=subprocess.PIPE) as server:
         try:
-            client = openai.OpenAI(base_url=server.stdout.readline().split()[-1] + "/v1", api_key="x")
-            reply = client.chat.completions.create(model="small", messages=[user(answers[1]["prompt"])])
+            client = openai.OpenAI(
+                base_url=server.stdout.readline().split()[-1] + "/v1", api_key="x"
+            )
+            reply = client.chat.completions.create(
+                model="small", messages=[user(answers[1]["prompt"])]
+            )
         finally:
             server.terminate()
     assert reply.choices[0].message.content == "It is 41 metres tall."

@@ -16,7 +16,7 @@ from ..model.modeling import BaichuanForCausalLM
 from .feeds import Buffers, Feed, flat_positions, output_rows, spans, token_ids
 
 # Only whole pages are reused, so that no client can guess another's prompt a token at a time.
-PAGE_TOKENS = 32
+PAGE_TOKENS = 16
 
 
 def bytes_per_token(model: BaichuanForCausalLM) -> int:

@@ -75,7 +75,7 @@ class FloatFormat:
     @property
     def sweep_bytes(self) -> int:
         """The inputs that stay in a core's cache while the weights stream by."""
-        return 600_000 if self.processor.lanes == 16 and not self.is_native else 400_000
+        return 800_000 if self.is_native else 600_000 if self.processor.lanes == 16 else 400_000
 
     @property
     def lone_height(self) -> int:

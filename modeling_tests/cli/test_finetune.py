@@ -12,14 +12,12 @@ from transformers import AutoModelForCausalLM
 from baichuan_hf.cli import finetune
 
 from ..helpers import (
-    ROOT,
     SAVED,
     assert_close,
     assistant,
     command,
     contents,
     logits,
-    read_lines,
     saved,
     start_command,
     tiny_model,
@@ -239,5 +237,3 @@ def test_a_tokenizer_larger_than_the_model_is_named(tokenizer, data, tmp_path, o
         command(
             "finetune", saved(tmp_path / "base", tiny_model(vocab_size=300), tokenizer), data, out
         )
-
-

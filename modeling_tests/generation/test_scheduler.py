@@ -35,7 +35,7 @@ def model(positions):
 @given(
     st.lists(st.tuples(st.integers(0, 100), st.integers(1, 60), st.integers(1, 40)), max_size=9),
     st.integers(1, 5),
-    st.integers(7, 20),
+    st.integers(13, 40),
     st.sampled_from("10"),
 )
 def test_any_mix_finishes_with_its_own_tokens(tokenizer, shapes, max_batch, pages, switch):
@@ -57,7 +57,7 @@ def test_short_requests_add_only_their_own_pages(model, tokenizer):
     scheduler = Scheduler(model, 8)
     jobs = [completion(model, tokenizer, ids(n, seed=n), 20) for n in (400, *range(3, 10))]
     states = [(len(scheduler.running), used_pages(scheduler)) for _ in scheduler.run(jobs)]
-    assert max(states) == (8, -(-420 // PAGE_TOKENS) + 7)
+    assert max(states) == (8, -(-420 // PAGE_TOKENS) + 7 * 2)
 
 
 def test_more_full_contexts_than_the_budget_holds_all_finish(model, tokenizer):
@@ -82,7 +82,7 @@ def test_whole_pages_are_reused_and_the_oldest_go_first(model, tokenizer):
     assert [reused(first), reused(second), reused(first)] == [0, 0, 192]
     assert [reused(third), reused(first)] == [0, 192]
     assert reused(second) < 192
-    assert {reused(first[:n] + [1]) for n in range(64, 96)} == {64}
+    assert {reused(first[:n] + [1]) for n in range(64, 80)} == {64}
 
 
 def test_jobs_that_start_together_read_their_shared_start_once(model, tokenizer, passes):
