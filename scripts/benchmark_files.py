@@ -76,7 +76,7 @@ def generate() -> None:
     (out := WORK / "answers.jsonl").unlink(missing_ok=True)
     line = ["generate", LARGE, str(data), str(out), "--greedy", "--max-new-tokens", str(BUDGET)]
     print_row("baichuan-hf generate", seconds(lambda: run(line)))
-    for batch in (25, 50, 100):
+    for batch in (25, 50):
         print_row(f"Llama, batches of {batch}", seconds(lambda batch=batch: llama_answers(batch)))
 
 

@@ -1,35 +1,22 @@
 """Long inputs: python -m scripts.benchmark_long_context [PART ...]
 
-The part `full` needs llama-cpp-python, 18 GB of disk and of memory, and most of an hour.
+The part `whole_model` needs llama-cpp-python.
 """
 
-import copy
 import functools
 import math
 import statistics
-from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from baichuan_hf.cli.main import run
 from baichuan_hf.kernels.tape import Run, Tape
 from baichuan_hf.model.attention import alibi_slopes
 from baichuan_hf.weights.config import set_context
 
-from .contenders import LlamaCpp, ours, random_ids
-from .measuring import (
-    SMALL,
-    WORK,
-    apart,
-    print_header,
-    print_row,
-    prose,
-    run_parts,
-    seconds,
-    seeded_model,
-)
+from .contenders import LlamaCpp, gguf_file, ours, random_ids
+from .measuring import SMALL, print_header, print_row, prose, run_parts, seconds, wide_folder
 
 LENGTH, HEADS, HEAD_DIM, CHUNK = 8192, 40, 128, 256
 
@@ -72,38 +59,22 @@ def yarn() -> None:
         print_row(title, *(math.exp(part.mean()) for part in losses.split(LENGTH)))
 
 
-def write_13b(folder: Path) -> None:
-    """At 4 bits, with 40 copies of one layer, which is enough for timing."""
-    model = seeded_model("13B", num_hidden_layers=1, max_position_embeddings=2 * LENGTH).quantize(4)
-    model.model.layers.extend(copy.deepcopy(model.model.layers[0]) for _ in range(39))
-    model.config.num_hidden_layers = 40
-    model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
-
-
-def time_ours(folder: Path) -> None:
-    own = ours(folder)
+def whole_model() -> None:
+    """Both engines read a real prompt, because the keys' sizes decide how many are skipped."""
+    titles = ("decode at 16", "decode at 8,192", "prompt of 8,192")
+    print_header("13B width, 4 layers, tokens/s", *titles)
+    own = ours(folder := wide_folder("13B", 4), 4)
     own.model.generation_config.max_draft_tokens = 0
-    short, long = (own.generate(random_ids(1, length), 17) for length in (16, LENGTH))
-    print_row("ours", short.steps_per_second, long.steps_per_second, LENGTH / long.first_token)
+    own.generate(random_ids(1, 16), 2)
+    short, long = (own.generate(random_ids(1, length), 33) for length in (16, LENGTH))
+    rates = (short.steps_per_second, long.steps_per_second, LENGTH / long.first_token)
+    print_row("ours, 4 bits", *rates)
 
-
-def time_llama_cpp(path: Path) -> None:
-    peer = LlamaCpp(path, LENGTH + 256)
+    peer = LlamaCpp(gguf_file(folder, "Q4_K_M"), LENGTH + 256)
     peer.decode(steps=2)
-    short, prompt = peer.decode(), peer.prompt(LENGTH)
-    print_row("llama.cpp", short, peer.decode(context=LENGTH), prompt)
-
-
-def full() -> None:
-    folder, path = WORK / "13B-4-bit", WORK / "13B-4-bit.gguf"
-    if not path.exists():
-        apart(write_13b, folder)
-        apart(run, ["convert", str(folder), str(path)])
-    print_header("13B at 4 bits, tokens/s", "decode at 16", "decode at 8,192", "prompt of 8,192")
-    apart(time_ours, folder)
-    apart(time_llama_cpp, path)
+    at_first, prompt = peer.decode(steps=32), peer.prompt(LENGTH)
+    print_row("llama.cpp Q4_K_M", at_first, peer.decode(context=LENGTH, steps=32), prompt)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, attention, yarn, full, optional=1)
+    run_parts(__doc__, attention, yarn, whole_model)

@@ -58,9 +58,9 @@ def llama_cpp_logits(path: Path, ids: Tensor) -> Tensor:
     return torch.stack(rows)
 
 
-def as_replayed(model: BaichuanForCausalLM, ids: Tensor) -> Tensor:
+def as_generated(source: str | Path, bits: int | None, ids: Tensor) -> Tensor:
     """The logits that `generate()` would have, which keeps activations in float32."""
-    return model.float()(ids).logits
+    return ours(source, bits, dtype=torch.float32).model(ids).logits
 
 
 @torch.no_grad()
@@ -71,7 +71,7 @@ def quality() -> None:
         model, ids = ours(name, dtype=torch.float32).model, sample_ids(name)
         exact, kind, cells = model(ids).logits, gguf.GGMLQuantizationType.Q4_0, []
         for bits, peer in ((8, "Q8_0"), (4, "Q4_K_M")):
-            cells.append(divergence(as_replayed(ours(name, bits).model, ids), exact))
+            cells.append(divergence(as_generated(name, bits, ids), exact))
             cells.append(divergence(llama_cpp_logits(gguf_file(name, peer), ids), exact))
         for weight in (w for w in model.model.layers.parameters() if w.ndim == 2):
             rounded = gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)
@@ -160,7 +160,7 @@ def published() -> None:
     del field
     ids = sample_ids(LARGE)
     exact = ours(trained, dtype=torch.float32, dequantize=True).model(ids).logits
-    cells = (as_replayed(ours(trained, bits).model, ids) for bits in (None, 4, 8))
+    cells = (as_generated(trained, bits, ids) for bits in (None, 4, 8))
     print_row("SmolLM2-1.7B: divergence", *(divergence(logits, exact) for logits in cells))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import io
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -147,12 +148,24 @@ class LlamaCpp:
 Contender: TypeAlias = Transformers | LlamaCpp
 
 
+def with_rotary_positions(folder: Path) -> Path:
+    """llama.cpp has ALiBi only at 40 layers. It reads every key either way, at the same cost."""
+    (twin := folder.with_name(f"{folder.name}-rotary")).mkdir(exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (twin / "config.json").write_text(json.dumps(config | {"position_embedding_type": "rotary"}))
+    for file in folder.iterdir():
+        if not (twin / file.name).exists():
+            (twin / file.name).hardlink_to(file)
+    return twin
+
+
 def gguf_file(source: str | Path, kind: str) -> Path:
     """F16 comes from our export. The other kinds are llama.cpp's own quantization of that."""
     import llama_cpp
 
     path = WORK / f"{Path(source).name}-{kind}.gguf"
     if not path.exists() and kind == "F16":
+        source = with_rotary_positions(source) if isinstance(source, Path) else source
         with contextlib.redirect_stdout(io.StringIO()):
             run(["convert", str(source), str(path), "--dtype", "float16"])
     elif not path.exists():
