@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig, LlamaForCausalLM
 
 from baichuan_hf import BaichuanConfig, BaichuanForCausalLM
 from baichuan_hf.generation import sampler
+from baichuan_hf.kernels.tiled import is_native
 
 from .contenders import (
     LlamaCpp,
@@ -44,11 +45,12 @@ def wide(size: str = "7B", dtype: torch.dtype = torch.bfloat16) -> None:
     own = ours(folder := wide_folder(size, 4), dtype=dtype)
     llama = as_llama(own.model, dtype)
     field = {"ours": own, "Llama": Transformers(llama), "Llama compiled": None}
-    field["Llama float32"] = Transformers(as_llama(own.model, torch.float32))
+    fits = size == "7B"  # in 24 GB, beside the others
+    field["Llama float32"] = Transformers(as_llama(own.model, torch.float32)) if fits else None
     field["llama.cpp F16"] = LlamaCpp(gguf_file(folder, "F16"))
     compiled = field | {"Llama compiled": Transformers(llama, compiled=True)}
     print_header(f"{size} width, 4 layers, {dtype}", *field)
-    for each in compiled.values():
+    for each in filter(None, compiled.values()):
         each.decode(steps=2)
     race("decode", compiled, lambda each: each.decode())
     for batch in (8, 16, 32):
@@ -56,6 +58,7 @@ def wide(size: str = "7B", dtype: torch.dtype = torch.bfloat16) -> None:
     race("prompt of 256", field, lambda each: each.prompt(256))
     if dtype == torch.bfloat16:
         fast = field | {"Llama float32": None, "llama.cpp F16": None}
+        fast |= {} if is_native(dtype) else {"Llama": None}  # it would take minutes
         race("prompt of 2,048", fast, lambda each: each.prompt(2048), rounds=1)
         race("decode at 2,048 tokens", field, lambda each: each.decode(context=2048))
 
@@ -81,9 +84,8 @@ def adapter() -> None:
 
 
 def trained(name: str) -> dict[str, Transformers | LlamaCpp]:
-    llamas = (LlamaForCausalLM.from_pretrained(name, dtype=x) for x in ("bfloat16", "float32"))
-    peers = (*map(Transformers, llamas), LlamaCpp(gguf_file(name, "F16")))
-    titles = ("ours", "Llama bfloat16", "Llama float32", "llama.cpp F16")
+    peers = (Transformers(LlamaForCausalLM.from_pretrained(name)), LlamaCpp(gguf_file(name, "F16")))
+    titles = ("ours", "Llama", "llama.cpp F16")
     print_header(name.partition("/")[2], *titles)
     return dict(zip(titles, (ours(name), *peers), strict=True))
 

@@ -100,9 +100,6 @@ def throughput() -> None:
     servers = {"ours": serving(LARGE, "--device", "cpu")}
     if vllm := os.environ.get("VLLM_PROGRAM"):
         servers["vLLM"] = serving(LARGE, "--max-model-len", "2048", vllm=vllm)
-        servers["vLLM, eager"] = serving(
-            LARGE, "--max-model-len", "2048", "--enforce-eager", vllm=vllm
-        )
     for name, start in servers.items():
         with start as server:
             rates, texts = zip(*(rate_and_texts(server, n) for n in (1, 8, 32)), strict=True)

@@ -249,7 +249,9 @@ class LoadingMixin(LoadingOverrides):
                 sys.platform == "win32" or "mps" in devices
             )
             mmap = not (settings.disable_mmap or avoids)
-            weights = read_weights(files, settings.dtype, quantizes or reading.is_lazy, mmap)
+            # NF4 leaves the float matrices as they are, so they may stay mapped.
+            rounds = quantizes and not (is_ours and quantizer.quantization_config.bits == "nf4")
+            weights = read_weights(files, settings.dtype, rounds or reading.is_lazy, mmap)
             replace(weights, reading, settings.dtype)
             weights = quantized_on_reading(weights, self) if is_ours and quantizes else weights
             if reading.is_lazy:

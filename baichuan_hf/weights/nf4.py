@@ -1,14 +1,15 @@
 """The matrices of the published `-4bits` releases: bitsandbytes' codes in another layout."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..model.quantized import FORMATS, GROUP, NF4_VALUES
-from .rounding import interleave
+from ..model.quantized import FORMATS, GROUP, NF4_VALUES, stored_shape
+from .rounding import ROWS_AT_ONCE, interleave
 
 BLOCK = FORMATS["nf4"][0]
 
@@ -25,8 +26,8 @@ class QuantState:
 
 
 class Nf4Matrix(NamedTuple):
-    packed: Tensor
-    """Two codes a byte, the first in the high bits."""
+    read_packed: Callable[[], Tensor]
+    """Gives two codes a byte, the first in the high bits."""
     scales: Tensor
     nested: list | None
     shape: torch.Size
@@ -34,13 +35,13 @@ class Nf4Matrix(NamedTuple):
     table: Tensor
 
     @classmethod
-    def of(cls, packed: Tensor, state: object) -> Self:
+    def of(cls, read_packed: Callable[[], Tensor], state: object) -> Self:
         state = state.as_list() if isinstance(state, QuantState) else state
         if not isinstance(state, list) or (len(state) < 7 and state[5:] != ["nf4"]):
             raise ValueError("The 4-bit weights have a quant_state of an unknown layout.")
         # bitsandbytes 0.39 did not store the table.
         scales, shape, _, block_size, nested, _, table, *_ = *state, torch.tensor(NF4_VALUES)
-        return cls(packed, scales, nested, torch.Size(shape), block_size, table.float())
+        return cls(read_packed, scales, nested, torch.Size(shape), block_size, table.float())
 
     @property
     def fits_blocks(self) -> bool:
@@ -56,19 +57,25 @@ class Nf4Matrix(NamedTuple):
         outer = outer.repeat_interleave(outer_size)[: len(self.scales)]
         return (codebook[self.scales.int()] * outer + offset).float()
 
-    def codes(self) -> Tensor:
-        return torch.stack((self.packed >> 4, self.packed & 15), dim=-1).flatten()
-
     def decoded(self, dtype: torch.dtype) -> Tensor:
-        codes = self.codes()
+        codes = unpacked(self.read_packed()).flatten()
         blocks = F.pad(codes, (0, -len(codes) % self.block_size)).view(-1, self.block_size)
         values = self.table[blocks.int()].mul_(self.block_scales()[:, None])
         return values.flatten()[: math.prod(self.shape)].view(self.shape).to(dtype)
 
     def blocks(self) -> Tensor:
         """The same codes and scales, in this package's order."""
-        rows, padding = self.shape[0], (0, 0, 0, -self.shape[0] % GROUP)
-        halves = self.codes().view(rows, -1, 2, 16)
-        codes = F.pad((halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1), padding)
-        scales = F.pad(self.block_scales().view(rows, -1), padding)
-        return interleave(scales, codes.unflatten(1, (-1, BLOCK // 2)))
+        out = torch.empty(stored_shape(self.shape, "nf4"), dtype=torch.uint8, device="cpu")
+        sources = (x.view(self.shape[0], -1) for x in (self.read_packed(), self.block_scales()))
+        # In pieces, because large temporaries would leave gaps between the weights in the heap.
+        pieces = (*(x.split(ROWS_AT_ONCE) for x in sources), out.split(ROWS_AT_ONCE // GROUP))
+        for packed, scales, target in zip(*pieces, strict=True):
+            halves = unpacked(packed).view(len(packed), -1, 2, 16)
+            codes = (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1)
+            scales, codes = (F.pad(x, (0, 0, 0, -len(x) % GROUP)) for x in (scales, codes))
+            target.copy_(interleave(scales, codes.unflatten(1, (-1, BLOCK // 2))))
+        return out
+
+
+def unpacked(packed: Tensor) -> Tensor:
+    return torch.stack((packed >> 4, packed & 15), dim=-1)

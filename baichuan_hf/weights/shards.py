@@ -90,15 +90,16 @@ class Part(NamedTuple):
     shape: torch.Size
     weight: Weight | None
 
-    def copy_to(self, target: Tensor) -> None:
+    def read(self) -> Tensor:
         if self.weight is not None:
-            target.copy_(self.weight[...])
-            return
+            return self.weight[...]
+        return open_shard(self.file, True, [self.name])[self.name]
+
+    def copy_to(self, target: Tensor) -> None:
         # Each piece maps its file anew, so the old form of the weights never stays beside the new.
-        step = max(1, BYTES_PER_READ // target[0].nbytes)
+        step = max(1, BYTES_PER_READ // target[0].nbytes if self.weight is None else len(target))
         for start in range(0, len(target), step):
-            mapped = open_shard(self.file, True, [self.name])[self.name]
-            target[start : start + step] = mapped[start : start + step]
+            target[start : start + step] = self.read()[start : start + step]
 
 
 def stacked(parts: Sequence[Part], dtype: torch.dtype) -> LazyWeight:
@@ -125,9 +126,9 @@ def read_weights(
             raise ValueError(f"{name} is missing from {os.path.dirname(files[0])}.")
         return found.pop(name)
 
-    def part(name: str) -> Part:
+    def part(name: str, has_codes: bool = False) -> Part:
         file, weight = take(name)
-        if not weight.is_floating_point():
+        if not (has_codes or weight.is_floating_point()):
             raise ValueError(f"{name} holds {weight.dtype}, but the config names no quantization.")
         return Part(file, name, weight.shape, None if is_mapped[file] else weight)
 
@@ -138,7 +139,7 @@ def read_weights(
             weights[name.replace("q_proj", "W_pack")] = stacked(parts, dtype)
         elif name.endswith(".weight.quant_state"):
             stem = name.removesuffix(".quant_state")
-            nf4 = Nf4Matrix.of(take(f"{stem}.data")[1], take(name)[1])
+            nf4 = Nf4Matrix.of(part(f"{stem}.data", has_codes=True).read, take(name)[1])
             weights[stem] = LazyWeight(nf4.shape, dtype, functools.partial(nf4.decoded, dtype), nf4)
     for name, (_, x) in list(found.items()):
         if not isinstance(x, (Tensor, LazyWeight)):

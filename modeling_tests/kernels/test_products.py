@@ -65,7 +65,8 @@ def test_quantized_linear(processor, rows, outputs, width, bits):
 def test_nf4_linear(processor, rows, outputs, blocks):
     shape, count = torch.Size((outputs, 64 * blocks)), outputs * blocks
     packed = (normal(32 * count) * 999).long().byte()
-    matrix = Nf4Matrix(packed, normal(count).abs(), None, shape, 64, torch.tensor(NF4_VALUES))
+    scales, table = normal(count).abs(), torch.tensor(NF4_VALUES)
+    matrix = Nf4Matrix(lambda: packed, scales, None, shape, 64, table)
     weight, x = Blocks(matrix.blocks(), tuple(shape)), whole_bytes(normal(rows, shape[1]))
     assert weight().equal(matrix.decoded(torch.float32))
     # The kernel's table holds the 16 values as bytes, each within half a step of 1/127.
