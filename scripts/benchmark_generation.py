@@ -4,6 +4,7 @@ It needs llama-cpp-python. All figures are tokens a second.
 """
 
 import functools
+import os
 import statistics
 import time
 
@@ -13,7 +14,6 @@ from transformers import AutoTokenizer, GenerationConfig, LlamaForCausalLM
 
 from baichuan_hf import BaichuanConfig, BaichuanForCausalLM
 from baichuan_hf.generation import sampler
-from baichuan_hf.kernels.tiled import is_native
 
 from .contenders import (
     LlamaCpp,
@@ -40,6 +40,14 @@ from .measuring import (
     wide_folder,
 )
 
+AVX2 = {
+    "NUMBA_CPU_NAME": "znver3",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
 
 def wide(size: str = "7B", dtype: torch.dtype = torch.bfloat16) -> None:
     own = ours(folder := wide_folder(size, 4), dtype=dtype)
@@ -58,7 +66,6 @@ def wide(size: str = "7B", dtype: torch.dtype = torch.bfloat16) -> None:
     race("prompt of 256", field, lambda each: each.prompt(256))
     if dtype == torch.bfloat16:
         fast = field | {"Llama float32": None, "llama.cpp F16": None}
-        fast |= {} if is_native(dtype) else {"Llama": None}  # it would take minutes
         race("prompt of 2,048", fast, lambda each: each.prompt(2048), rounds=1)
         race("decode at 2,048 tokens", field, lambda each: each.decode(context=2048))
 
@@ -73,6 +80,23 @@ def wider() -> None:
 
 def float16() -> None:
     wide("7B", torch.float16)
+
+
+def beside_llama() -> None:
+    own = ours(wide_folder("7B", 4))
+    field = {"ours": own, "Llama": Transformers(as_llama(own.model, torch.bfloat16))}
+    field["Llama float32"] = Transformers(as_llama(own.model, torch.float32))
+    print_header("7B width, 4 layers, AVX2 alone", *field)
+    race("decode", field, lambda each: each.decode(steps=8))
+    for batch in (8, 16, 32):
+        race(f"batch of {batch}", field, functools.partial(decode_batch, batch), rounds=1)
+    race("prompt of 256", field, lambda each: each.prompt(256), rounds=1)
+
+
+def avx2() -> None:
+    """Keeps Numba and torch to AVX2, on a processor that has more."""
+    os.environ.update(AVX2)
+    apart(beside_llama)
 
 
 def adapter() -> None:
@@ -205,5 +229,5 @@ def chat() -> None:
 
 
 if __name__ == "__main__":
-    parts = (wide, wider, float16, adapter, small, requests, bandwidth, details, chat, full)
+    parts = (wide, wider, float16, avx2, adapter, small, requests, bandwidth, details, chat, full)
     run_parts(__doc__, *parts, optional=1)

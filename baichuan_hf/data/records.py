@@ -115,7 +115,9 @@ def table_rows(
     if not has_header:
         skipped, first = 0, "".join(start[:1])
         delimiter = max(delimiters, key=lambda each: first.count(each) >= len(columns) - 1)
-    rows = csv.reader(itertools.chain(start[skipped:], file), delimiter=delimiter, strict=True)
+    is_spaced = has_header and f"{delimiter} " in start[skipped]  # "prompt, response"
+    lines = itertools.chain(start[skipped:], file)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         names = [name.strip() for name in next(rows)] if has_header else list(columns)
         if repeated := [name for name in names if name and names.count(name) > 1]:

@@ -78,6 +78,12 @@ def test_tables(tmp_path_factory, rows, kind, encoding):
     assert read(path, **named) == [[user(q), assistant(a)] for q, a in rows]
 
 
+@pytest.mark.parametrize(("space", "answer"), [(" ", "b"), ("", " b")])
+def test_spaces_after_commas_count_unless_the_header_has_them(tmp_path, space, answer):
+    (path := tmp_path / "data.csv").write_text(f"prompt,{space}response\na, b\n")
+    assert read(path) == [[user("a"), assistant(answer)]]
+
+
 def test_parquet(tmp_path):
     table = {"messages": [CHAT, None], "prompt": [None, "a"], "response": [None, 4]}
     parquet.write_table(pyarrow.table(table), tmp_path / "data.parquet")
