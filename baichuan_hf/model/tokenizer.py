@@ -73,7 +73,7 @@ class BaichuanTokenizer(SavesItsOwnCode, TokenizersBackend):
         **kwargs: object,
     ) -> None:
         self.model_bytes = Path(vocab_file).read_bytes() if vocab_file else b""
-        given: Tokenizer = kwargs.pop("tokenizer_object", None)
+        given: Tokenizer | None = kwargs.pop("tokenizer_object", None)  # type: ignore[assignment]
         backend = Tokenizer.from_file(tokenizer_file) if tokenizer_file else given
         normalizer = backend.normalizer if backend else None
         if not (normalizer and normalizer.normalize_str(BREAK) in SPACE):
