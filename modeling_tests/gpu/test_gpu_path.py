@@ -73,6 +73,8 @@ def test_no_tensor_is_left_on_the_cpu(positions, bits, device, monkeypatch):
 
     Autograd needs a real GPU even for fake ones, so the backward pass uses the meta device.
     """
+    if device != "meta" and not torch.backends.cuda.is_built():
+        pytest.skip("needs a CUDA build of torch, though no GPU")
     monkeypatch.setattr(FakeTensor, "__bool__", lambda _: False)  # so there is padding
     if device == "meta":  # which has no autocast
         monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
