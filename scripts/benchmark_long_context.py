@@ -60,7 +60,7 @@ def yarn() -> None:
 
 
 def whole_model() -> None:
-    """Both engines read a real prompt, because the keys' sizes decide how many are skipped."""
+    """The model computes its own keys, because their sizes decide how many are skipped."""
     titles = ("decode at 16", "decode at 8,192", "prompt of 8,192")
     print_header("13B width, 4 layers, tokens/s", *titles)
     own = ours(folder := wide_folder("13B", 4), 4)

@@ -96,8 +96,11 @@ class Part(NamedTuple):
         return open_shard(self.file, True, [self.name])[self.name]
 
     def copy_to(self, target: Tensor) -> None:
+        if self.weight is not None:
+            target.copy_(self.read())
+            return
         # Each piece maps its file anew, so the old form of the weights never stays beside the new.
-        step = max(1, BYTES_PER_READ // target[0].nbytes if self.weight is None else len(target))
+        step = max(1, BYTES_PER_READ // target[0].nbytes)
         for start in range(0, len(target), step):
             target[start : start + step] = self.read()[start : start + step]
 

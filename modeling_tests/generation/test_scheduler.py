@@ -82,7 +82,7 @@ def test_whole_pages_are_reused_and_the_oldest_go_first(model, tokenizer):
     assert [reused(first), reused(second), reused(first)] == [0, 0, 192]
     assert [reused(third), reused(first)] == [0, 192]
     assert reused(second) < 192
-    assert {reused(first[:n] + [1]) for n in range(64, 80)} == {64}
+    assert [reused(first[:n] + [1]) for n in range(64, 96)] == [64] * 16 + [80] * 16
 
 
 def test_jobs_that_start_together_read_their_shared_start_once(model, tokenizer, passes):

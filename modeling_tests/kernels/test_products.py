@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from baichuan_hf.kernels.tape import Tape
@@ -11,7 +11,7 @@ from baichuan_hf.kernels.tiled import TiledLinear, tiled_product
 from baichuan_hf.model import ops
 from baichuan_hf.model.quantized import NF4_VALUES, Blocks
 from baichuan_hf.weights.nf4 import Nf4Matrix
-from baichuan_hf.weights.rounding import Rounder
+from baichuan_hf.weights.rounding import ROWS_AT_ONCE, Rounder
 
 from ..helpers import assert_close, normal
 
@@ -62,6 +62,7 @@ def test_quantized_linear(processor, rows, outputs, width, bits):
 
 
 @given(ROWS, st.integers(1, 50), st.integers(1, 4))
+@example(rows=1, outputs=2 * ROWS_AT_ONCE + 3, blocks=1)  # several pieces, the last one short
 def test_nf4_linear(processor, rows, outputs, blocks):
     shape, count = torch.Size((outputs, 64 * blocks)), outputs * blocks
     packed = (normal(32 * count) * 999).long().byte()

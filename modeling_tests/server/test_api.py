@@ -40,8 +40,9 @@ def test_chat_equals_the_models_own_whole_and_streamed(client, tokenizer):
         "assistant",
         "length",
     )
-    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(prompt), 12)
-    assert last.usage.prompt_tokens_details.cached_tokens == (len(prompt) - 1) // 16 * 16
+    assert whole.usage.prompt_tokens_details.cached_tokens == 0
+    whole.usage.prompt_tokens_details.cached_tokens = (len(prompt) - 1) // 16 * 16  # whole pages
+    assert last.usage == whole.usage
 
 
 def test_completions_models_and_seeds(client, tokenizer):
